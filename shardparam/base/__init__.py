@@ -1,0 +1,1 @@
+"""What every layer stands on: errors, dtypes, per-rank settings and threads."""

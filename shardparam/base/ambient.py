@@ -1,0 +1,52 @@
+"""Settings and counters that belong to one rank: the process's own, or a simulated rank's."""
+
+from collections import Counter
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from shardparam.base.dtypes import FLOATS, as_dtype, float32
+from shardparam.base.errors import WrongTypeError, check_integer
+
+
+@dataclass(eq=False)
+class Ambient:
+    seed: int = 0
+    default_dtype: np.dtype = float32
+    global_initializers: tuple[Any, Any] = (None, None)  # for weights, for biases
+    simulated: bool = False
+    world: Any = None  # the Communicator, once something has asked for it
+    names: Counter[str] = field(default_factory=Counter)  # parameters made since the last `set_seed`
+    clones: int = 0
+    deep_copies: int = 0
+    gathered: int = 0  # open `gathered` blocks
+
+    def child(self, *, simulated: bool) -> "Ambient":
+        """The same settings with fresh counters and no world."""
+        return Ambient(self.seed, self.default_dtype, self.global_initializers, simulated)
+
+
+_PROCESS = Ambient()
+CURRENT: ContextVar[Ambient] = ContextVar("shardparam_ambient", default=_PROCESS)
+current = CURRENT.get
+
+
+def set_seed(seed: int) -> None:
+    """Set the seed of the parameters that this rank makes from now on, and restart the count of their names."""
+    here = current()
+    here.seed = check_integer(seed, "the seed")
+    here.names.clear()
+
+
+def set_default_dtype(dtype: Any) -> None:
+    """Set the dtype of Python floats and of `LayerHelper` parameters on this rank."""
+    chosen = as_dtype(dtype, "the default dtype")
+    if chosen not in FLOATS:
+        raise WrongTypeError(f"the default dtype must be float16, bfloat16, float32 or float64, not {chosen}")
+    current().default_dtype = chosen
+
+
+def get_default_dtype() -> np.dtype:
+    return current().default_dtype

@@ -1,0 +1,59 @@
+"""The cores that this process may use, and a pool that spreads a kernel over them."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+_share: int | None = None
+
+
+def cores() -> frozenset[int]:
+    """The cores on which this process is allowed to run."""
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset(range(os.cpu_count() or 1))
+
+
+def share_cores(ranks: int) -> None:
+    """Say that `ranks` ranks, this one included, run on this process's cores."""
+    global _share
+    _share = max(1, len(cores()) // ranks)
+
+
+def count() -> int:
+    """This rank's share of the cores, or the user's OMP_NUM_THREADS where that is lower."""
+    share = _share or len(cores())
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(share, int(asked))) if asked.isdigit() else share
+
+
+@functools.cache
+def _pool(pid: int) -> Any:
+    """One pool per process, since a forked child inherits no threads."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(len(cores()), "shardparam")
+
+
+def spread(work: Callable[[int, int], object], first: int, last: int, elements: int) -> None:
+    """Run `work(start, stop)` over parts of `first..last`, a job that touches `elements` elements in all."""
+    threads = min(count(), elements >> 17, last - first) if elements >> 18 else 1
+    if threads <= 1:
+        work(first, last)
+        return
+    # Several parts a thread even out parts of unequal cost. Taking the next from a list iterator is atomic.
+    pieces = min(threads * max(1, min(16, elements >> 22)), last - first)
+    edges = [first + (last - first) * k // pieces for k in range(pieces + 1)]
+    parts = iter(list(zip(edges, edges[1:])))
+
+    def drain() -> None:
+        for start, stop in parts:
+            work(start, stop)
+
+    helpers = [_pool(os.getpid()).submit(drain) for _ in range(threads - 1)]
+    try:
+        drain()
+    finally:
+        for helper in helpers:
+            helper.result()

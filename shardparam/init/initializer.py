@@ -1,0 +1,149 @@
+"""What an initializer is, and those that draw no counter-based values."""
+
+import dataclasses
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from shardparam.base.dtypes import FLOATS, as_array, check_cast
+from shardparam.base.errors import WrongTypeError, check_integer
+from shardparam.init.streams import mix
+from shardparam.layout.boxes import Box, Shape, part, shape_of
+
+
+class Site(NamedTuple):
+    """The array that a box belongs to."""
+
+    shape: Shape
+    dtype: np.dtype
+    key: int = 0
+    slice_index: int = 0
+
+    @property
+    def shard_seed(self) -> int:
+        return mix(self.key, "shard", self.slice_index)
+
+
+class Initializer(ABC):
+    """An immutable recipe for any box of a global array."""
+
+    seed: int | None = None
+    # Whether a parameter may keep the recipe after using it. Those that hold memory or files are let go.
+    light: ClassVar[bool] = True
+
+    @abstractmethod
+    def make(self, site: Site, box: Box) -> np.ndarray:
+        """A new C-contiguous array with the values of `box`."""
+
+    def check(self, shape: Shape, dtype: np.dtype) -> None:  # noqa: B027
+        """Raise if the recipe cannot make such an array."""
+
+    @functools.cached_property
+    def signature(self) -> str:
+        """What ranks must agree on: everything but the seed, which they take from rank 0."""
+        names = [item.name for item in dataclasses.fields(self)] if dataclasses.is_dataclass(self) else []
+        shown = [f"{name}={getattr(self, name)!r}" for name in names if name not in ("seed", "fn")]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+@dataclass(frozen=True)
+class Seeded(Initializer):
+    """An initializer whose own `seed`, if given, stands in for that of `set_seed`."""
+
+    seed: int | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.seed is not None:
+            self.__dict__["seed"] = check_integer(self.seed, "an initializer's seed")
+
+
+@dataclass(frozen=True)
+class Constant(Initializer):
+    value: float = 0
+
+    def __post_init__(self) -> None:
+        value = as_array(self.value, "Constant")
+        if value.ndim:
+            raise WrongTypeError("Constant takes one number; pass an array itself as the initializer")
+        self.__dict__["value"] = value.item()
+
+    def check(self, shape: Shape, dtype: np.dtype) -> None:
+        if dtype not in FLOATS:
+            low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+            if not (low <= self.value <= high and self.value == int(self.value)):
+                raise ValueError(f"{dtype} cannot hold {self.value}; use a float dtype or another value")
+
+    def make(self, site: Site, box: Box) -> np.ndarray:
+        if repr(self.value) in ("0", "0.0"):  # pages of zeros cost nothing until they are written
+            return np.zeros(shape_of(box), site.dtype)
+        return np.full(shape_of(box), self.value, site.dtype)
+
+
+@dataclass(frozen=True)
+class Zero(Constant):
+    value: float = field(default=0, init=False, repr=False)
+
+
+@dataclass(frozen=True)
+class One(Constant):
+    value: float = field(default=1, init=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Identity(Initializer):
+    """Ones on the diagonal of a matrix, which need not be square."""
+
+    def check(self, shape: Shape, dtype: np.dtype) -> None:
+        if len(shape) != 2:
+            raise ValueError(f"Identity needs a shape of 2 dims, not {shape}")
+
+    def make(self, site: Site, box: Box) -> np.ndarray:
+        rows, columns = shape_of(box)
+        return np.eye(rows, columns, box[0].start - box[1].start, site.dtype)
+
+
+@dataclass(frozen=True)
+class PerShard(Seeded):
+    """MindSpore's scheme: `fn(rng, slice_shape)` draws each slice from a generator seeded by the slice's index.
+
+    Replicas agree and shards differ, but the values depend on the layout.
+    """
+
+    fn: Callable[[Any, Shape], Any]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not callable(self.fn):
+            raise WrongTypeError(f"PerShard takes a function of (rng, slice_shape), not {self.fn!r}")
+
+    def make(self, site: Site, box: Box) -> np.ndarray:
+        shape = shape_of(box)
+        values = as_array(self.fn(np.random.default_rng(site.shard_seed), shape), "PerShard's result")
+        if values.shape != shape:
+            raise ValueError(f"PerShard's function returned shape {values.shape}; it must return slice_shape {shape}")
+        check_cast(values.dtype, site.dtype, "the parameter")
+        return values.astype(site.dtype, order="C")
+
+
+class FromArray(Initializer):
+    """A global array that is already in memory. It takes a copy."""
+
+    light = False
+
+    def __init__(self, value: Any) -> None:
+        self.array = np.array(as_array(value, "an initial value"))
+
+    def __repr__(self) -> str:
+        return f"FromArray({self.array.dtype} {self.array.shape})"
+
+    def check(self, shape: Shape, dtype: np.dtype) -> None:
+        if self.array.shape != shape:
+            raise ValueError(f"the array has shape {self.array.shape}, not {shape}; pass the whole, global array")
+        check_cast(self.array.dtype, dtype, "the dtype")
+
+    def make(self, site: Site, box: Box) -> np.ndarray:
+        return part(self.array, box).astype(site.dtype, order="C")

@@ -1,0 +1,183 @@
+"""The kernel that fills a box with random values. docs/layouts.md states the algorithm; its bits never change."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from shardparam.base import threads
+from shardparam.base.dtypes import address
+from shardparam.kernels.elementary import log, sine_and_cosine
+from shardparam.kernels.jit import Kernel, helper, inline
+from shardparam.kernels.memory import pointer, stack_bytes, store, wide, wide_pointer, width
+from shardparam.kernels.philox import philox
+from shardparam.layout.boxes import Box, Shape
+
+UNIFORM, NORMAL, NORMAL_IN_BOUNDS, UNIFORM_UNDER_BELL = range(4)
+
+_BLOCK = 256  # counters at a time: their words and values stay in the first-level cache
+_SLOT = _BLOCK * 4 * 8  # bytes for one 8-byte item per value of a block
+_ROOM = 8 * _SLOT
+_INT64, _INT32 = np.empty(0, np.int64), np.empty(0, np.int32)
+_HALF = np.uint64(32)
+_QUARTER_TURN = math.pi / 2
+
+
+@inline
+def _fraction(like: Any, words: Any, i: int) -> Any:
+    """Value `i` of a block as a float in (0, 1]: from 31 bits in float32, from 53 of two words in float64."""
+    if width(like) == 8:
+        high, low = np.int32(np.uint32(words[2 * i]) >> 6), np.int32(np.uint32(words[2 * i + 1]) >> 5)
+        return wide(like, (high * 2.0**27 + low + 0.5) * 2.0**-53)
+    return (wide(like, np.int32(np.uint32(words[i]) >> 1)) + wide(like, 0.5)) * wide(like, 2.0**-31)
+
+
+@inline
+def _angle(like: Any, words: Any, i: int) -> tuple[Any, Any]:
+    """Value `i` of a block as an angle within pi/4 of zero, and a word whose lowest two bits pick its quadrant."""
+    if width(like) == 8:
+        high, low = np.int32(words[2 * i] >> 6), np.int32(np.uint32(words[2 * i + 1]) >> 5)
+        return wide(like, (high * 2.0**27 + low + 0.5) * (_QUARTER_TURN * 2.0**-53)), words[2 * i + 1]
+    return wide(like, np.int32(words[i] | 3)) * wide(like, _QUARTER_TURN * 2.0**-32), words[i]
+
+
+@helper
+def _draw(like: Any, normal: bool, key: int, attempt: int, counters_at: int, count: int, at: int, words_at: int) -> None:
+    """Write the standard uniform or normal values of `count` counters to `at`."""
+    counters, words, values = pointer(_INT64, counters_at), pointer(_INT32, words_at), wide_pointer(like, at)
+    k0, k1 = np.uint64(key), np.uint64(key) >> _HALF
+    for i in range(count):
+        counter = np.uint64(counters[i])
+        w0, w1, w2, w3 = philox(counter, counter >> _HALF, np.uint64(attempt), np.uint64(0), k0, k1)
+        words[4 * i], words[4 * i + 1] = np.int32(w0), np.int32(w1)
+        words[4 * i + 2], words[4 * i + 3] = np.int32(w2), np.int32(w3)
+    pairs = count if width(like) == 8 else 2 * count
+    if not normal:
+        for i in range(2 * pairs):
+            values[i] = _fraction(like, words, i)
+        return
+    for i in range(pairs):  # Box-Muller
+        radius = math.sqrt(wide(like, -2) * log(_fraction(like, words, 2 * i)))
+        angle, quadrant = _angle(like, words, 2 * i + 1)
+        sine, cosine = sine_and_cosine(angle)
+        radius = -radius if np.int32(quadrant & 2) else radius
+        swap = np.int32(quadrant & 1) != 0
+        values[2 * i], values[2 * i + 1] = radius * (sine if swap else cosine), radius * (cosine if swap else sine)
+
+
+@helper
+def _truncate(like: Any, bell: bool, key: int, low: float, high: float, count: int, room: int) -> None:
+    """Fill a block by rejection. A rejected element draws again from its own counter, with the next attempt number.
+
+    With `bell`, proposals are uniform between the bounds and a second draw accepts them under the normal density.
+    """
+    shift = 1 if width(like) == 8 else 2
+    counters, values = pointer(_INT64, room), wide_pointer(like, room + _SLOT)
+    open_, again = pointer(_INT64, room + 3 * _SLOT), pointer(_INT64, room + 4 * _SLOT)
+    fresh, tests = wide_pointer(like, room + 5 * _SLOT), wide_pointer(like, room + 6 * _SLOT)
+    a, b, peak = wide(like, low), wide(like, high), min(max(low, 0.0), high)
+    if not bell:
+        _draw(like, np.bool_(True), key, np.int64(0), room, count, room + _SLOT, room + 2 * _SLOT)
+    left = 0
+    for i in range(count << shift):
+        open_[left] = i
+        left += bell | (values[i] < a) | (values[i] > b)
+    attempt = 0
+    while left:
+        attempt += 2
+        kept = 0
+        for first in range(0, left, _BLOCK):
+            size = min(_BLOCK, left - first)
+            for i in range(size):
+                again[i] = counters[open_[first + i] >> shift]
+            _draw(like, not bell, key, attempt, room + 4 * _SLOT, size, room + 5 * _SLOT, room + 2 * _SLOT)
+            if bell:
+                _draw(like, not bell, key, attempt + 1, room + 4 * _SLOT, size, room + 6 * _SLOT, room + 2 * _SLOT)
+            for i in range(size):
+                place = open_[first + i]
+                lane = (i << shift) + (place & ((1 << shift) - 1))
+                if bell:
+                    x = min(low + (high - low) * fresh[lane], high)
+                    values[place] = wide(like, x)
+                    rejected = (x - peak) * (x + peak) > -2.0 * log(tests[lane])
+                else:
+                    values[place] = fresh[lane]
+                    rejected = (fresh[lane] < a) | (fresh[lane] > b)
+                open_[kept] = place
+                kept += rejected
+        left = kept
+
+
+@Kernel
+def _fill(
+    like: Any, out: int, first: int, last: int, runs: np.ndarray, key: int, kind: int,
+    scale: float, offset: float, low: float, high: float,
+) -> None:  # fmt: skip
+    """Fill elements `first..last` of a box. `runs` is as `_runs` returns it."""
+    shift = 1 if width(like) == 8 else 2  # a counter yields two float64 values, or four narrower ones
+    room = stack_bytes(_ROOM)
+    counters, values = pointer(_INT64, room), wide_pointer(like, room + _SLOT)
+    stretches = pointer(_INT64, room + 7 * _SLOT)  # where each stretch starts among the values, and its length
+    factor, addend = wide(like, scale), wide(like, offset)
+    run, within = first // runs[1], first % runs[1]
+    todo = last - first
+    out += first * width(like)
+    while todo:
+        # Short runs share a block, so a thin slice costs its own counters and not its rows'.
+        count = parts = 0
+        while todo and count < _BLOCK:
+            index, rest = runs[0] + within, run
+            for dim in range(2, len(runs) - 2, 2):
+                index += rest % runs[dim] * runs[dim + 1]
+                rest //= runs[dim]
+            index += rest * runs[len(runs) - 1]
+            lane = index & ((1 << shift) - 1)
+            length = min(runs[1] - within, todo, ((_BLOCK - count) << shift) - lane)
+            stretches[2 * parts], stretches[2 * parts + 1] = (count << shift) + lane, length
+            used = ((lane + length - 1) >> shift) + 1
+            for i in range(used):
+                counters[count + i] = (index >> shift) + i
+            count, parts, todo, within = count + used, parts + 1, todo - length, within + length
+            if within == runs[1]:
+                run, within = run + 1, 0
+        if kind <= NORMAL:
+            _draw(like, kind == NORMAL, key, np.int64(0), room, count, room + _SLOT, room + 2 * _SLOT)
+        else:
+            _truncate(like, kind == UNIFORM_UNDER_BELL, key, low, high, count, room)
+        for stretch in range(parts):
+            start, length = stretches[2 * stretch], stretches[2 * stretch + 1]
+            target = pointer(like, out)
+            for i in range(length):
+                store(target, i, values[start + i] * factor + addend)
+            out += length * width(like)
+
+
+def _runs(shape: Shape, box: Box) -> np.ndarray:
+    """A box as runs of consecutive global indices.
+
+    The first index and the length of a run, then a count and a stride for each outer dim, innermost first.
+    """
+    first, length, stride, outer = 0, 1, 1, []
+    for size, side in zip(reversed(shape), reversed(box)):
+        first += side.start * stride
+        if length == stride:
+            length *= side.stop - side.start
+        else:
+            outer += [side.stop - side.start, stride]
+        stride *= size
+    return np.array([first, length, *(outer or [1, 0])], np.int64)
+
+
+def sample(
+    out: np.ndarray, shape: Shape, box: Box, key: int, kind: int,
+    scale: float, offset: float, low: float = 0.0, high: float = 0.0,
+) -> None:  # fmt: skip
+    """Fill `out`, the `box` of a `shape` array, with standard values times `scale` plus `offset`."""
+    if out.size:
+        at, runs = address(out), _runs(shape, box)
+        threads.spread(
+            lambda first, last: _fill(out.dtype, at, first, last, runs, key, kind, scale, offset, low, high),
+            0,
+            out.size,
+            out.size,
+        )

@@ -1,0 +1,1 @@
+"""Building blocks of the Numba kernels. Importing a module of this package loads Numba."""

@@ -1,0 +1,1 @@
+"""Integer geometry: which rank holds which box. Nothing here knows a communicator."""

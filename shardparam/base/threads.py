@@ -1,6 +1,7 @@
 """The cores that this process may use, and a pool that spreads a kernel over them."""
 
 import functools
+import itertools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -16,9 +17,9 @@ def cores() -> frozenset[int]:
 
 
 def share_cores(ranks: int) -> None:
-    """Say that `ranks` ranks, this one included, run on this process's cores."""
+    """Say that at least `ranks` ranks, this one included, run on this process's cores."""
     global _share
-    _share = max(1, len(cores()) // ranks)
+    _share = max(1, min(_share or len(cores()), len(cores()) // ranks))
 
 
 def count() -> int:
@@ -36,16 +37,16 @@ def _pool(pid: int) -> Any:
     return ThreadPoolExecutor(len(cores()), "shardparam")
 
 
-def spread(work: Callable[[int, int], object], first: int, last: int, elements: int) -> None:
+def spread(work: Callable[[int, int], object], first: int, last: int, elements: int, most: int = 1024) -> None:
     """Run `work(start, stop)` over parts of `first..last`, a job that touches `elements` elements in all."""
-    threads = min(count(), elements >> 17, last - first) if elements >> 18 else 1
+    threads = min(count(), elements >> 17, last - first, most) if elements >> 18 else 1
     if threads <= 1:
         work(first, last)
         return
     # Several parts a thread even out parts of unequal cost. Taking the next from a list iterator is atomic.
     pieces = min(threads * max(1, min(16, elements >> 22)), last - first)
     edges = [first + (last - first) * k // pieces for k in range(pieces + 1)]
-    parts = iter(list(zip(edges, edges[1:])))
+    parts = iter(list(itertools.pairwise(edges)))
 
     def drain() -> None:
         for start, stop in parts:

@@ -45,7 +45,7 @@ class Initializer(ABC):
     @functools.cached_property
     def signature(self) -> str:
         """What ranks must agree on: everything but the seed, which they take from rank 0."""
-        names = [item.name for item in dataclasses.fields(self)] if dataclasses.is_dataclass(self) else []
+        names: list[str] = [item.name for item in dataclasses.fields(self)] if dataclasses.is_dataclass(self) else []
         shown = [f"{name}={getattr(self, name)!r}" for name in names if name not in ("seed", "fn")]
         return f"{type(self).__name__}({', '.join(shown)})"
 

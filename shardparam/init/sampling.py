@@ -42,7 +42,9 @@ def _angle(like: Any, words: Any, i: int) -> tuple[Any, Any]:
 
 
 @helper
-def _draw(like: Any, normal: bool, key: int, attempt: int, counters_at: int, count: int, at: int, words_at: int) -> None:
+def _draw(
+    like: Any, normal: bool, key: int, attempt: int, counters_at: int, count: int, at: int, words_at: int
+) -> None:
     """Write the standard uniform or normal values of `count` counters to `at`."""
     counters, words, values = pointer(_INT64, counters_at), pointer(_INT32, words_at), wide_pointer(like, at)
     k0, k1 = np.uint64(key), np.uint64(key) >> _HALF

@@ -170,7 +170,9 @@ def as_layout(spec: Any, shape: Shape, rank: int) -> Layout:
             spec.slices(shape, 0)
         return spec
     if isinstance(spec, str) or not isinstance(spec, Sequence):
-        raise WrongTypeError(f"a layout is mesh.layout(...), a Layout or [dev_mat, tensor_map, slice_shape], not {spec!r}")
+        raise WrongTypeError(
+            f"a layout is mesh.layout(...), a Layout or [dev_mat, tensor_map, slice_shape], not {spec!r}"
+        )
     if len(spec) != 3:
         raise ValueError(f"MindSpore's layout has three items, [dev_mat, tensor_map, slice_shape], not {len(spec)}")
     layout = Layout(spec[0], spec[1])

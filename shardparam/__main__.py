@@ -1,0 +1,5 @@
+import sys
+
+from shardparam.cli import main
+
+sys.exit(main())

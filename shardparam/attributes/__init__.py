@@ -1,0 +1,1 @@
+"""Paddle's way to declare parameters: `ParamAttr`, `LayerHelper` and weight norm."""

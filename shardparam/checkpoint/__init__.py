@@ -1,0 +1,1 @@
+"""Checkpoints: folders of safetensors files that open under any layout. docs/checkpoints.md gives the format."""

@@ -1,0 +1,54 @@
+"""What `save` and `load` share: the variables by stored name, and failing on all ranks together."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from shardparam.base.errors import CheckpointError, WrongTypeError
+from shardparam.checkpoint.catalog import as_path, file_errors
+from shardparam.comm.group import Details
+from shardparam.parameters.parameter_tuple import ParameterTuple, as_tuple
+from shardparam.parameters.variable import Variable
+
+Result = TypeVar("Result")
+
+
+class Contents:
+    def __init__(self, action: str, path: Any, params: Any, optimizer: Any) -> None:
+        members = as_tuple(params)._members
+        members.begin(action)
+        self.action, self.path, self.world = action, as_path(path), members.world
+        self.state: dict[str, Variable] = {}
+        kinds: Counter[str] = Counter()
+        for owner in [] if optimizer is None else optimizer if isinstance(optimizer, list | tuple) else [optimizer]:
+            if isinstance(owner, type) or not isinstance(state := getattr(owner, "state", None), ParameterTuple):
+                raise WrongTypeError(f"{action} takes an optimizer of sp.optim or a list of them, not {owner!r}")
+            kinds[owner.kind] += 1
+            prefix = f"optimizer/{owner.kind}{kinds[owner.kind] if kinds[owner.kind] > 1 else ''}/"
+            self.state |= {prefix + key: v for key, v in state._members.by_key.items()}
+        self.variables = members.by_key | self.state
+        for key in members.by_key.keys() & self.state.keys():
+            raise ValueError(f"the parameter name {key!r} is that of optimizer state; rename it")
+        for variable in self.variables.values():
+            variable._refuse_empty()
+        state_lines = (f"{key!r} {v._declaration()}" for key, v in self.state.items())
+        self.details = Details([*members.details.lines, *state_lines])
+
+    def together(self, phase: str, work: Callable[[], Result]) -> Result:
+        """Collective over the world: run `work` here, and raise on every rank if it fails on any."""
+        result, failure = None, None
+        try:
+            with file_errors(f"{self.action} {self.path}"):
+                result = work()
+        except CheckpointError as error:
+            failure = error
+        message = failure and f"{failure}{f' (on rank {self.world.rank})' * (self.world.size > 1)}"
+        if message := self.world.agree(f"{self.action}: {phase}", message, lambda a, b: a or b):
+            raise CheckpointError(message) from (failure and failure.__cause__)
+        return result  # type: ignore[return-value]
+
+
+def layout_record(variable: Variable) -> Any:
+    """A layerwise variable's layout, as the manifest has it."""
+    layout = variable.layout
+    return layout and [list(layout.dev_mat), [list(e) if isinstance(e, tuple) else e for e in layout.tensor_map]]

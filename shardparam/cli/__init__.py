@@ -1,0 +1,110 @@
+"""The `shardparam` command. It exits with 0 on success, 1 on a failure and 2 on a wrong command line."""
+
+import argparse
+import os
+import re
+import sys
+from typing import Any
+
+import shardparam
+from shardparam.base.errors import CheckpointError
+from shardparam.comm import job
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of ranks")
+    return int(text)
+
+
+def _integers(text: str) -> tuple[Any, ...]:
+    """Such as `8,12`, `(8, 12)` or `1+0,-1`, where `+` nests."""
+    try:
+        entries = [tuple(map(int, item.split("+"))) for item in text.strip("()[] ").split(",") if item.strip()]
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a list of integers, such as 8,12 (nest axes with +: 1+0,-1)"
+        ) from None
+    return tuple(entry if len(entry) > 1 else entry[0] for entry in entries)
+
+
+def _size(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?", text.upper())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 500MB or 2GiB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="shardparam", description=shardparam.__doc__)
+    parser.add_argument("--version", action="version", version=f"shardparam {shardparam.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+
+    run = command("run", "run a script on several ranks")
+    run.add_argument("-n", "--ranks", type=_count, required=True, metavar="N", help="the number of ranks")
+    where = run.add_mutually_exclusive_group()
+    where.add_argument("--simulate", action="store_true", help="run the ranks in this process, with no MPI")
+    where.add_argument("--hostfile", metavar="FILE", help="run on the hosts in this file, in the MPI's own format")
+    run.add_argument("--mpi-arg", action="append", default=[], metavar="ARG", help="pass to mpiexec: --mpi-arg=-l")
+    run.add_argument("-m", dest="module", action="store_true", help="the script is a module's name, as for python -m")
+    run.add_argument("script", nargs=argparse.PARSER, help="the script and its arguments")
+    command("doctor", "check the MPI, the launcher, the cores and shared memory")
+    inspect = command("inspect", "list the tensors of a checkpoint, a safetensors file or a model folder")
+    inspect.add_argument("path")
+    inspect.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    command("verify", "check every file of a checkpoint").add_argument("path")
+    merge = command("merge", "join a checkpoint into one safetensors file, or a Hugging Face folder")
+    merge.add_argument("path")
+    merge.add_argument("out", help="a file name that ends in .safetensors, or else a folder")
+    merge.add_argument("--max-shard-size", type=_size, default="5GB", metavar="SIZE", help="per file of a folder (5GB)")
+    merge.add_argument("--with-optimizer", action="store_true", help="include optimizer state")
+    layout = command("layout", "draw which ranks hold which block")
+    layout.add_argument("--shape", type=_integers, required=True, help="such as 8,12")
+    layout.add_argument("--dev-mat", type=_integers, required=True, help="such as 2,3")
+    layout.add_argument("--tensor-map", type=_integers, required=True, help="such as 1,0 or -1,0 or 1+0,-1")
+    return parser
+
+
+def _dispatch(args: argparse.Namespace) -> int:
+    if args.command == "run":
+        from shardparam.cli.run import run
+
+        return run(args)
+    if args.command == "doctor":
+        from shardparam.cli.doctor import doctor
+
+        return doctor()
+    if args.command != "layout":
+        from shardparam.cli import checkpoints
+
+        return getattr(checkpoints, args.command)(args)
+    from rich.console import Console
+
+    try:
+        picture = shardparam.draw(shardparam.Layout(args.dev_mat, args.tensor_map), args.shape)
+    except ValueError as error:
+        _parser().error(str(error))
+    Console().print(picture, soft_wrap=True)
+    return 0
+
+
+def main(argv: list[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["layout"] and "--tensor-map" in words[:-1]:  # argparse would take -1,0 for an option
+        at = words.index("--tensor-map")
+        words[at : at + 2] = [f"--tensor-map={words[at + 1]}"]
+    args = _parser().parse_args(words)
+    job.release()
+    try:
+        return _dispatch(args)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except CheckpointError as error:
+        if args.command == "run":
+            raise
+        sys.exit(f"shardparam: {error}")

@@ -1,0 +1,37 @@
+"""What each process of `shardparam run` executes. It is run as a file, to share out the cores before NumPy loads."""
+
+import ast
+import os
+import sys
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+
+
+def share_cores() -> None:
+    """Give each rank on this host an equal number of threads, unless the user has set any."""
+    neighbours = int(os.environ.get("MPI_LOCALNRANKS") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or 1)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    given = [os.environ[name] for name in THREAD_VARIABLES if name in os.environ]
+    for name in THREAD_VARIABLES:
+        os.environ.setdefault(name, given[0] if given else str(max(1, cores // neighbours)))
+
+
+def main() -> None:
+    share_cores()
+    from shardparam.cli.script import load_script
+    from shardparam.comm import job
+
+    is_module, *words = ast.literal_eval(sys.argv[1])
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    try:
+        load_script(words, is_module)()
+    except SystemExit as exit:
+        code = exit.code
+        if code and job.is_guarded():
+            job.abort(f"exited with {code!r}", code if isinstance(code, int) and code % 256 else 1, lambda: None)
+        raise
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""A group of ranks, and the call check with which each of its collectives begins."""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+import xxhash
+
+from shardparam.base.errors import CollectiveError
+from shardparam.base.text import name_ranks
+from shardparam.comm.transport import Transport
+
+_FAN = 16  # of the tree along which a call is checked
+
+
+class Details:
+    """The long part of a call's fingerprint, a line per parameter. Only its digest travels, unless ranks differ."""
+
+    def __init__(self, lines: Iterable[str]) -> None:
+        self.lines = list(lines)
+        self.digest = xxhash.xxh3_64_intdigest("\n".join(self.lines).encode("utf-8", "surrogatepass"))
+
+
+class Group:
+    """Some ranks of a world, in a given order. Making one sends nothing and takes no MPI resource."""
+
+    def __init__(self, transport: Transport, ranks: tuple[int, ...]) -> None:
+        self.transport, self.ranks = transport, ranks
+        self.rank, self.size = ranks.index(transport.rank), len(ranks)
+        self._name = name_ranks(ranks)
+        # Each subtree is a stretch of ranks, so values combine in rank order.
+        self._parent: int | None = None
+        self._children: list[int] = []
+        stride = 1
+        while stride < self.size and self._parent is None:
+            if self.rank % (stride * _FAN):
+                self._parent = ranks[self.rank - self.rank % (stride * _FAN)]
+            else:
+                self._children += ranks[self.rank + stride : self.rank + stride * _FAN : stride]
+            stride *= _FAN
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self._name}, on rank {self.transport.rank}>"
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    @classmethod
+    def over(cls, transport: Transport, ranks: tuple[int, ...] | None = None) -> Self:
+        """The one group of these ranks, or of the whole world."""
+        ranks = ranks or tuple(range(transport.size))
+        if ranks not in transport.groups:
+            transport.groups[ranks] = cls(transport, ranks)
+        return transport.groups[ranks]
+
+    def among(self, ranks: tuple[int, ...]) -> Self:
+        """The group of these ranks of the same world."""
+        return self.over(self.transport, ranks)
+
+    def agree(
+        self, call: str, value: Any = None, combine: Callable[[Any, Any], Any] | None = None,
+        details: Details | None = None,
+    ) -> Any:  # fmt: skip
+        """Collective over the group: check that all make the same call, and fold their values in rank order.
+
+        Each rank sends one note up a tree and gets one back. Without `combine`, the first rank's value is returned.
+        """
+        transport = self.transport
+        transport.check_home("a communicator, mesh or parameter")
+        if transport.failure:
+            raise CollectiveError(f"cannot run {call} after an earlier failure: {transport.failure}")
+        if self.size == 1:
+            return value
+        transport.call = call
+        mine = (call, self._name, details and details.digest)
+        conflict = None
+        for child in self._children:
+            theirs, their_value, their_conflict = self._receive(child, mine)
+            conflict = conflict or their_conflict or (theirs != mine and ((transport.rank, mine), (child, theirs)))
+            if combine and not conflict:
+                value = combine(value, their_value)
+        if self._parent is not None:
+            transport.send_note(self._parent, (mine, value, conflict))
+            _, value, conflict = self._receive(self._parent, mine)
+        for child in self._children:
+            transport.send_note(child, (mine, value, conflict))
+        transport.flush_notes()
+        if conflict:
+            raise CollectiveError(self._explain(conflict, details))
+        return value
+
+    def collect(self, call: str, value: Any, details: Details | None = None) -> list[Any]:
+        """Collective over the group: `agree`, and return every rank's value."""
+        return self.agree(call, [value], operator.add, details)
+
+    def _receive(self, peer: int, mine: tuple[Any, ...]) -> Any:
+        note = self.transport.receive_note(peer)
+        call, group, _ = note[0]
+        if group != self._name:
+            self.transport.fail(
+                f"ranks disagree: rank {self.transport.rank} calls {mine[0]} among {self._name}, but rank {peer} "
+                f"calls {call} among {group}; ranks must make their common collective calls in the same order"
+            )
+        return note
+
+    def _explain(self, conflict: Any, details: Details | None) -> str:
+        (a, (call_a, *_)), (b, (call_b, *_)) = conflict
+        if call_a != call_b:
+            return (
+                f"ranks disagree: rank {a} calls {call_a}, but rank {b} calls {call_b}; "
+                f"{self._name} must make the same collective calls in the same order"
+            )
+        # A third rank may be in another call, so this round has a name of its own.
+        shown = details.lines if details and self.transport.rank in (a, b) else None
+        sides = self.collect("the comparison of two calls", shown)
+        lines_a, lines_b = (sides[self.ranks.index(rank)] or [] for rank in (a, b))
+        pairs = itertools.zip_longest(lines_a, lines_b, fillvalue="nothing more")
+        line_a, line_b = next(pair for pair in pairs if pair[0] != pair[1])
+        return (
+            f"ranks disagree in {call_a}: rank {a} has {line_a}, but rank {b} has {line_b}; "
+            "declare the same parameters, in the same order, on every rank"
+        )

@@ -1,0 +1,70 @@
+"""`Mesh`: a device matrix with named axes."""
+
+import math
+from typing import Any, Self
+
+from shardparam.base.errors import WrongTypeError, check_integer
+from shardparam.comm.communicator import Communicator
+from shardparam.comm.world import world
+from shardparam.layout.layout import Layout, ranks_along
+
+
+class Mesh:
+    """Names the axes of a device matrix over the world, in order. One size may be -1, for the ranks that are left."""
+
+    def __init__(self, /, **sizes: int) -> None:
+        self._arrange(sizes, world())
+
+    @classmethod
+    def abstract(cls, /, **sizes: int) -> Self:
+        """A mesh with no ranks behind it, whose layouts serve `preview` and `summary`."""
+        mesh = cls.__new__(cls)
+        mesh._arrange(sizes, None)
+        return mesh
+
+    def _arrange(self, sizes: dict[str, int], over: Communicator | None) -> None:
+        asked = "Mesh(" + ", ".join(f"{name}={size!r}" for name, size in sizes.items()) + ")"
+        for name, size in sizes.items():
+            if check_integer(size, f"{asked}: {name}") < 1 and (size != -1 or over is None):
+                raise ValueError(f"{asked}: {name} must be at least 1" + ", or -1" * (over is not None))
+        if not sizes or list(sizes.values()).count(-1) > 1:
+            raise ValueError(f"{asked}: name at least one axis, and give at most one the size -1")
+        if over and -1 in sizes.values():
+            fixed = -math.prod(sizes.values())
+            if over.size % fixed:
+                raise ValueError(
+                    f"{asked} needs a multiple of {fixed} ranks, but the world has {over.size}; "
+                    f"run with -n {-(-over.size // fixed) * fixed} or change the sizes"
+                )
+            sizes = {name: over.size // fixed if size == -1 else size for name, size in sizes.items()}
+        self._world, self._grid = over, Layout(sizes.values(), (), tuple(sizes))
+        self._along: dict[Any, Communicator] = {}
+        self.axis_names, self.dev_mat, self.size = tuple(sizes), self._grid.dev_mat, self._grid.size
+        if over:
+            self._grid.check_fills(over.size)
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{name}={size}" for name, size in zip(self.axis_names, self.dev_mat))
+        return f"Mesh{'' if self._world else '.abstract'}({sizes})"
+
+    def _axes(self, names: Any) -> tuple[int, ...]:
+        names = () if names is None else (names,) if isinstance(names, str) else names
+        if not isinstance(names, tuple | list) or not all(isinstance(name, str) for name in names):
+            raise WrongTypeError(f"{self} takes an axis name or a tuple of names, not {names!r}")
+        return self._grid.axes_named(names)
+
+    def __getitem__(self, names: str | tuple[str, ...]) -> Communicator:
+        """The communicator along an axis, or along several with the first outermost."""
+        if self._world is None:
+            raise ValueError(f"{self} has no ranks behind it; use sp.Mesh(...) to communicate")
+        self._world.transport.check_home("this mesh")
+        if names not in self._along:
+            axes = self._axes(names)
+            if len(set(axes)) != len(axes):
+                raise ValueError(f"mesh[{names!r}] names an axis twice")
+            self._along[names] = self._world.among(ranks_along(self.dev_mat, axes, self._world.rank))
+        return self._along[names]
+
+    def layout(self, *entries: str | tuple[str, ...] | None) -> Layout:
+        """A layout from one entry per dim: an axis name, a tuple of names, or `None` for a whole dim."""
+        return self._grid.with_axes(map(self._axes, entries))

@@ -1,0 +1,229 @@
+"""The simulated back end: a thread per rank, of which only one runs at a time."""
+
+import contextvars
+import ctypes
+import pickle
+import sys
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+from shardparam.base import ambient
+from shardparam.base.errors import CollectiveError, check_integer
+from shardparam.base.text import name_ranks
+from shardparam.comm.communicator import Communicator
+from shardparam.comm.process_state import ProcessState
+from shardparam.comm.transport import Span, Transport, report_seconds, user_line
+
+Result = TypeVar("Result")
+
+
+class _Released(BaseException):
+    """Unwinds a rank after another has raised."""
+
+
+class SimulatedTransport(Transport):
+    """`messages` and `bytes_sent` count the data that this rank has sent, and `notes` its call checks."""
+
+    def __init__(self, rank: int, simulation: "_Simulation") -> None:
+        super().__init__(rank, simulation.size)
+        self.messages = self.bytes_sent = self.notes = 0
+        self.turn = threading.Lock()
+        self.turn.acquire()
+        self.thread: threading.Thread | None = None
+        self.done = False
+        self.awaited: dict[int, int] = {}  # open operations by peer; the rank sleeps until there is none
+        self._simulation = simulation
+        self._notes: dict[int, deque[bytes]] = defaultdict(deque)
+        self._wants_note_from: int | None = None
+        # Spans that this rank has posted before their peer came, by whether they are sent and by peer.
+        self._posted: dict[tuple[bool, int], deque[Span]] = defaultdict(deque)
+
+    def send_note(self, peer: int, note: Any) -> None:
+        other = self._simulation.ranks[peer]
+        other._notes[self.rank].append(pickle.dumps(note))  # as under MPI, the receiver gets a copy
+        self.notes += 1
+        if other._wants_note_from == self.rank:
+            other._wants_note_from = None
+            other._served_by(self.rank)
+
+    def receive_note(self, peer: int) -> Any:
+        if not self._notes[peer]:
+            self._wants_note_from, self.awaited[peer] = peer, 1
+            self._sleep()
+        return pickle.loads(self._notes[peer].popleft())
+
+    def flush_notes(self) -> None:
+        pass
+
+    def exchange(self, sends: list[Span], receives: list[Span]) -> None:
+        self.messages += len(sends)
+        self.bytes_sent += sum(size for _, _, size in sends)
+        for sending, spans in ((True, sends), (False, receives)):
+            for span in spans:
+                peer, mine, size = span
+                other = self._simulation.ranks[peer]
+                if waiting := other._posted.get((not sending, self.rank)):
+                    _, theirs, their_size = waiting.popleft()
+                    assert size == their_size
+                    ctypes.memmove(*((theirs, mine) if sending else (mine, theirs)), size)
+                    other._served_by(self.rank)
+                else:
+                    self._posted[sending, peer].append(span)
+                    self.awaited[peer] = self.awaited.get(peer, 0) + 1
+        if self.awaited:
+            self._sleep()
+
+    def fail(self, reason: str) -> NoReturn:
+        self._simulation.fail(reason)
+        super().fail(reason)
+
+    def _served_by(self, peer: int) -> None:
+        self.awaited[peer] -= 1
+        if not self.awaited[peer]:
+            del self.awaited[peer]
+            if not self.awaited:
+                self._simulation.ready.append(self)
+
+    def wake(self) -> None:
+        """Stop waiting, and withdraw what was posted: its memory is about to go."""
+        if self.awaited:
+            self.awaited.clear()
+            self._posted.clear()
+            self._wants_note_from = None
+            self._simulation.ready.append(self)
+
+    def _sleep(self) -> None:
+        simulation = self._simulation
+        frame: Any = sys._getframe()
+        while frame.f_code is not _Simulation.run_rank.__code__ and frame.f_back:
+            if frame.f_code.co_name == "_find_and_load":  # the next rank would block on Python's import lock
+                simulation.fail(
+                    f"rank {self.rank} calls {self.call} at {user_line()} while importing {frame.f_locals['name']!r}, "
+                    "but simulated ranks share imported modules; move the call into a function"
+                )
+            frame = frame.f_back
+        if simulation.error is not None:
+            simulation.release()
+        simulation.pass_turn(self)
+        self.turn.acquire()
+        if simulation.error is not None:
+            raise _Released
+        if self.failure:
+            raise CollectiveError(self.failure)
+
+    def line(self) -> str:
+        assert self.thread and self.thread.ident
+        return user_line(sys._current_frames().get(self.thread.ident))
+
+
+class _Simulation:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.ranks: list[SimulatedTransport] = []
+        self.ready: deque[SimulatedTransport] = deque()
+        self.running: SimulatedTransport | None = None
+        self.turns = 0
+        self.results: list[Any] = [None] * size
+        self.error: BaseException | None = None
+        self.over = threading.Event()
+        self.state = ProcessState(size)
+
+    def add_rank(self, work: Callable[[], Any]) -> None:
+        """Run in a context of the new rank's own."""
+        here = ambient.current().child(simulated=True)
+        ambient.CURRENT.set(here)
+        rank = SimulatedTransport(len(self.ranks), self)
+        here.world = Communicator.over(rank)
+        context = contextvars.copy_context()
+        rank.thread = threading.Thread(
+            target=context.run, args=(self.run_rank, rank, work), name=f"rank {rank.rank}", daemon=True
+        )
+        self.ranks.append(rank)
+        self.ready.append(rank)
+
+    def run_rank(self, rank: SimulatedTransport, work: Callable[[], Any]) -> None:
+        try:
+            if self.error is None:
+                self.results[rank.rank] = work()
+        except BaseException as error:
+            if self.error is None:
+                error.add_note(f"raised on rank {rank.rank} of {self.size} simulated ranks")
+                self.error = error
+            self.release()
+        rank.done = True
+        self.pass_turn(rank)
+
+    def release(self) -> None:
+        for rank in self.ranks:
+            rank.wake()
+
+    def fail(self, reason: str) -> None:
+        for rank in self.ranks:
+            rank.failure = rank.failure or reason
+        self.release()
+
+    def pass_turn(self, leaving: SimulatedTransport | None) -> None:
+        if not self.ready and not all(rank.done for rank in self.ranks):
+            self.fail(self._describe_deadlock())
+        self.running = following = self.ready.popleft() if self.ready else None
+        self.turns += 1
+        self.state.switch(leaving.rank if leaving else None, following.rank if following else None)
+        if following is None:
+            self.over.set()
+        elif following.thread and following.thread.ident is None:
+            following.thread.start()
+        else:
+            following.turn.release()
+
+    def _describe_deadlock(self) -> str:
+        waits = defaultdict(list)
+        for rank in self.ranks:
+            if not rank.done:
+                waits[f"in {rank.call} at {rank.line()} for {name_ranks(sorted(rank.awaited))}"].append(rank.rank)
+        lines = "".join(
+            f"\n  {name_ranks(ranks)} wait{'s' * (len(ranks) == 1)} {text}" for text, ranks in waits.items()
+        )
+        gone = sorted({peer for rank in self.ranks for peer in rank.awaited if self.ranks[peer].done})
+        if not gone:
+            return f"deadlock: ranks wait for each other in a cycle:{lines}"
+        return (
+            f"deadlock: {name_ranks(gone)} {'has' if len(gone) == 1 else 'have'} finished; every rank must make the "
+            f"same collective calls, so look for an early exit or return, or for unequal numbers of batches:{lines}"
+        )
+
+    def supervise(self) -> None:
+        seconds, turns = report_seconds(), 1
+        try:
+            self.pass_turn(None)
+            while not self.over.wait(seconds):
+                running = self.running
+                if running and turns == self.turns and any(rank.awaited for rank in self.ranks):
+                    sys.stderr.write(f"shardparam: simulated ranks wait for rank {running.rank}, at {running.line()}\n")
+                turns = self.turns
+        except KeyboardInterrupt as interrupt:
+            self.error = interrupt  # the running rank stops at its next collective
+            self.over.wait(1)
+            raise
+
+
+def simulate(fn: Callable[..., Result], *args: Any, ranks: int) -> list[Result]:
+    """Run `fn(*args)` once per rank, in this process, and return the results by rank.
+
+    Ranks take turns, switching only inside collectives, so a simulation is repeatable. If a rank raises, the
+    others are released and its exception is raised here.
+    """
+    simulation = _Simulation(check_integer(ranks, "ranks", 1))
+    for _ in range(ranks):
+        contextvars.copy_context().run(simulation.add_rank, lambda: fn(*args))
+    simulation.supervise()
+    for rank in simulation.ranks:
+        assert rank.thread
+        rank.thread.join()
+        rank.failure = rank.failure or ("the simulation that it belongs to has ended" if ranks > 1 else None)
+    results, error = simulation.results, simulation.error
+    simulation.results, simulation.error = [], None  # transports outlive the simulation, and would keep these
+    if error is not None:
+        raise error
+    return results

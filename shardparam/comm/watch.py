@@ -1,0 +1,141 @@
+"""Waiting between processes without hanging.
+
+A rank that has waited for a while sends a probe to the rank it awaits. A receiver that has indeed not served it yet
+answers if it has finished, and otherwise passes the probe on to the rank that it awaits itself. A probe that comes
+back to its sender, still in the same wait, has gone round a cycle (edge chasing, after Chandy, Misra and Haas).
+"""
+
+import itertools
+import os
+import sys
+import time
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from shardparam.base.errors import CollectiveError
+from shardparam.base.text import name_ranks
+from shardparam.comm.transport import Transport, report_seconds, user_line
+
+NOTES, DATA = 0, 1  # the two channels between a pair of ranks
+_SPIN_SECONDS, _PROBE_SECONDS, _NAP_SECONDS = 0.05, 0.25, 0.0005
+_PROCESS = os.urandom(8)
+_wait_numbers = itertools.count()
+
+live: list["WatchedTransport"] = []  # all open transports of this process: a probe may arrive on any of them
+
+
+class Need(NamedTuple):
+    """What a wait lacks: `peer`'s operation number `count` towards this rank on `channel`."""
+
+    peer: int
+    channel: int
+    count: int  # type: ignore[assignment]
+
+
+class Wait(NamedTuple):
+    transport: "WatchedTransport"
+    identity: tuple[bytes, int]
+    text: str
+    needs: list[Need]
+
+    def probe(self, path: tuple[Any, ...]) -> None:
+        for need in self.needs:
+            step = (self.identity, f"{self.text} for rank {need.peer}")
+            origin = (path or (step,))[0][0][0]
+            self.transport.post(need.peer, ("probe", need, (*path, step)), origin)
+
+
+class WatchedTransport(Transport):
+    def __init__(self, rank: int, size: int) -> None:
+        super().__init__(rank, size)
+        self.served: tuple[Counter[int], Counter[int]] = (Counter(), Counter())  # operations begun, by channel and peer
+        self.finished = False
+        self.crashed: set[int] = set()  # peers that have said that they are about to end the job
+        self._report_seconds = report_seconds()
+        live.append(self)
+
+    @abstractmethod
+    def post(self, peer: int, message: tuple[Any, ...], topic: Any) -> None:
+        """Start sending a control message, unless `peer` has yet to take the last one on this topic."""
+
+    @abstractmethod
+    def poll(self) -> tuple[int, tuple[Any, ...]] | None:
+        """A control message that has arrived, and its sender."""
+
+    def tell_all(self, *message: Any) -> None:
+        for peer in range(self.size):
+            if peer != self.rank:
+                self.post(peer, message, message[0])
+
+    def fail(self, reason: str) -> NoReturn:
+        self.tell_all("failure", reason)
+        super().fail(reason)
+
+    def wait(self, done: Callable[[], Any], needs: Callable[[], list[Need]]) -> Any:
+        """Poll `done` until it returns something. First yield the core, later sleep, probe and report."""
+        start = time.monotonic()
+        while time.monotonic() - start < _SPIN_SECONDS:
+            for _ in range(16):
+                if result := done():
+                    return result
+            os.sched_yield()
+        text = f"rank {self.rank} waits in {self.call} at {user_line()}"
+        wait = Wait(self, (_PROCESS, next(_wait_numbers)), text, needs())
+        next_probe, next_report = _PROBE_SECONDS, self._report_seconds
+        while not (result := done()):
+            time.sleep(_NAP_SECONDS)
+            waited = time.monotonic() - start
+            serve(wait)
+            if self.failure:
+                raise CollectiveError(self.failure)
+            if waited > next_probe:
+                next_probe = waited + _PROBE_SECONDS
+                wait.needs[:] = needs()
+                wait.probe(())
+            if waited > next_report:
+                next_report *= 2
+                awaited = name_ranks(sorted({need.peer for need in wait.needs}))
+                sys.stderr.write(f"shardparam: {text} for {awaited}, for {waited:.0f} s so far\n")
+        return result
+
+    def handle(self, peer: int, message: tuple[Any, ...], wait: Wait | None) -> None:
+        match message:
+            case ("crashed",):
+                self.crashed.add(peer)
+            case ("failure", reason):
+                self.failure = self.failure or reason
+            case ("finished", identity) if wait and wait.identity == identity:
+                wait.transport.fail(
+                    f"rank {peer} has finished, but {wait.text} for it; every rank must make the same collective "
+                    "calls, so look for an early exit or return, or for unequal numbers of batches"
+                )
+            case ("probe", need, path) if self.served[need.channel][peer] < need.count:
+                seen = [identity for identity, _ in path]
+                if self.finished:
+                    if len(path) == 1:
+                        self.post(peer, ("finished", seen[0]), "finished")
+                elif wait and seen[0] == wait.identity:
+                    wait.transport.fail("ranks wait for each other in a cycle:" + "".join(f"\n  {t}" for _, t in path))
+                elif wait and wait.identity not in seen:
+                    wait.probe(path)
+
+
+def serve(wait: Wait | None = None) -> None:
+    """Handle the control messages that have arrived."""
+    for transport in live:
+        while arrived := transport.poll():
+            transport.handle(*arrived, wait)
+
+
+def serve_until(done: Callable[[], Any], seconds: float = float("inf")) -> bool:
+    """Idle, answering probes, until `done` or for `seconds`. Return whether it is done."""
+    start = time.monotonic()
+    while not done():
+        waited = time.monotonic() - start
+        if waited > seconds:
+            return False
+        serve()
+        time.sleep(min(0.02, waited / 10))
+    return True

@@ -1,0 +1,1 @@
+"""Variables, parameters and their tuples: values, gradients and resharding."""

@@ -1,0 +1,61 @@
+"""`all_reduce_grads`: leave each reduced gradient in `grad`."""
+
+import numpy as np
+
+from shardparam.base.dtypes import read_only
+from shardparam.base.errors import check_flag
+from shardparam.parameters.gradient import frozen
+from shardparam.parameters.members import Members
+from shardparam.parameters.parameter import Parameter
+from shardparam.parameters.reduction import Reducer, Schedule, Written, route_over_replicas
+from shardparam.parameters.sharded import refuse_inside_gathered
+
+
+def all_reduce_grads(members: Members, mean: bool, weight: float | None) -> None:
+    """Collective over the world: reduce each gradient over its parameter's replicas."""
+    refuse_inside_gathered("reduce gradients")
+    if not check_flag(mean, "all_reduce_grads' mean") and weight is not None:
+        raise ValueError("a weight gives a weighted mean; leave out either weight or mean=False")
+
+    def build() -> Reducer:
+        shared = [p for p in members.parameters if not p._layerwise]
+        return Reducer(members.world, shared, list(map(route_over_replicas, shared)), members.details)
+
+    reducer = members.cached("reducer", build)
+    parameters = reducer.parameters
+    schedule, dense, sparse, _ = reducer.begin(f"all_reduce_grads(mean={bool(mean)})", mean, weight)
+    pending = [total for total in dense if total.bucket.pending]
+    if pending:
+        schedule.prepared = schedule.prepared or _prepare(schedule, parameters)
+    for total in pending:
+        total.stay_clear_of(schedule.prepared)
+    for total in pending:
+        plan, (at, mine, _) = total.bucket.plan, total.bucket.prepared
+        terms = total.terms(mine)
+        for round in plan.rounds:
+            plan.reduce(round, total.at, terms)
+            plan.share(round, at)
+    for p in parameters:
+        if not p._stop_gradient:
+            p._local = p._averaged = p._owned = None
+    for total in pending:
+        for i, view in zip(total.bucket.indices, total.bucket.prepared[2]):
+            parameters[i]._reduced = view
+    for i, rows in sparse:
+        parameters[i]._reduced = frozen(rows)
+
+
+def _prepare(schedule: Schedule, parameters: list[Parameter]) -> Written:
+    """Give each pending bucket its buffers' addresses and read-only views."""
+    from shardparam.kernels.memory import addresses
+
+    pending = [bucket for bucket in schedule.buckets if bucket.pending]
+    for bucket in pending:
+        buffers = []
+        for p in (parameters[i] for i in bucket.indices):
+            if p._buffer is None:
+                p._buffer = np.empty(p.slice_shape, p.dtype)
+            buffers.append(p._buffer)
+        at = addresses(buffers)
+        bucket.prepared = at, bucket.plan.mine(at), list(map(read_only, buffers))
+    return Written(np.concatenate([b.prepared[0] for b in pending]), np.concatenate([b.nbytes for b in pending]))

@@ -1,0 +1,144 @@
+"""Making replicas agree, and checking that they do."""
+
+from abc import abstractmethod
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from shardparam.base.errors import CollectiveError
+from shardparam.base.text import name_ranks
+from shardparam.comm.group import Details
+from shardparam.comm.plan import Plan, broadcast_edges
+from shardparam.comm.views import move
+from shardparam.init.initializer import FromArray, Initializer, Seeded
+from shardparam.layout.boxes import part
+from shardparam.parameters.members import Members
+from shardparam.parameters.variable import Variable
+
+# What a rank has of a variable: a recipe, the uncut array, its slice, or a slice that is known to agree.
+_RECIPE, _WHOLE, _SLICE, _SYNCED = 1, 2, 4, 8
+
+
+class Derived(Initializer):
+    """Values that follow from other parameters, and may need other ranks."""
+
+    light = False
+
+    @abstractmethod
+    def derive(self) -> np.ndarray:
+        """Collective over the world: this rank's slice."""
+
+
+def _state(variable: Variable) -> int:
+    variable._refuse_empty()
+    variable.slices  # noqa: B018 (refuses a layout that does not fill the world)
+    if variable._synced or variable._layerwise:
+        return _SYNCED
+    return _SLICE if variable.is_init else _WHOLE if isinstance(variable.init_mode, FromArray) else _RECIPE
+
+
+def initialize(members: Members) -> None:
+    """Collective over the world: materialize everything, from rank 0's streams and arrays."""
+    members.begin("call init_data")
+    world, variables = members.world, members.variables
+    states = bytes(map(_state, variables))
+    keys = (
+        [v._key if v._meta and isinstance(v._meta.init, Seeded) else None for v in variables] if world.size > 1 else []
+    )
+    first_states, first_keys, anywhere = world.agree(
+        "init_data()",
+        (states, keys, int.from_bytes(states)),
+        lambda a, b: (a[0], a[1], a[2] | b[2]),
+        members.details,
+    )
+    table = list(zip(members.by_key, variables, first_states, anywhere.to_bytes(len(variables))))
+    for name, _, first, seen in table:
+        if first == _RECIPE and seen & _WHOLE:
+            raise CollectiveError(
+                f"ranks disagree in init_data(): {name!r} is lazy on rank 0 but an array on another rank; "
+                "rank 0's array is the one that counts, so give it there"
+            )
+    if world.size > 1:
+        recipes = (
+            f"{name!r} from {v._meta.init.signature}" for name, v, _, seen in table if seen == _RECIPE and v._meta
+        )
+        world.agree("init_data()'s initializers", details=Details(recipes))
+    for variable, key, state in zip(variables, first_keys, states):
+        if key is not None and state != _SYNCED:
+            variable._adopted_key = key
+    _scatter(members, [v for _, v, first, _ in table if first == _WHOLE])
+    derived = [v for v in variables if isinstance(v.init_mode, Derived)]
+    for variable in variables:
+        if not isinstance(variable.init_mode, Derived):
+            variable.init_data()
+    _broadcast(_broadcast_plans([v for _, v, _, seen in table if seen & (_WHOLE | _SLICE)]))
+    for variable in derived:
+        recipe: Any = variable.init_mode
+        variable._write(recipe.derive())
+    for variable in variables:
+        variable._synced = True
+
+
+def _scatter(members: Members, variables: list[Variable]) -> None:
+    """Rank 0 sends each slice of its arrays to the slice's lowest replica."""
+    rank, sends, receives = members.world.rank, [], []
+    for variable in variables:
+        layout, recipe = variable._placement, variable.init_mode
+        if rank == 0 and isinstance(recipe, FromArray):
+            array = recipe.array.astype(variable.dtype, copy=False)
+            sends += [(peer, part(array, layout.slices(variable.shape, peer))) for peer in layout.partners(0)]
+        if not variable.is_init:
+            variable._adopt(np.empty(variable.slice_shape, variable.dtype))
+        if layout.replicas(rank)[0] == rank:
+            receives.append((0, variable.data))
+    move(members.world, sends, receives)
+
+
+def _broadcast_plans(variables: list[Variable]) -> list[tuple[Plan, np.ndarray]]:
+    by_group = defaultdict(list)
+    for variable in variables:
+        if len(variable._replicas) > 1:
+            by_group[variable._world.among(variable._replicas)].append(variable.data)
+    plans = []
+    for group, arrays in by_group.items():
+        from shardparam.kernels.memory import addresses
+
+        edges = broadcast_edges([array.nbytes for array in arrays], group.size, 0)
+        plans.append((Plan(group, np.dtype(np.uint8), edges), addresses(arrays)))
+    return plans
+
+
+def _broadcast(plans: list[tuple[Plan, np.ndarray]]) -> None:
+    for plan, at in plans:
+        plan.broadcast(at, 0)
+
+
+def broadcast(members: Members) -> None:
+    """Collective over the world: copy each slice from its lowest replica to the others."""
+    members.require_values("broadcast")
+    members.world.agree("broadcast()", details=members.details)
+    _broadcast(members.cached("broadcast", lambda: _broadcast_plans(members.variables)))
+
+
+def check(members: Members) -> None:
+    """Collective over the world: raise on every rank if replicas differ in any bit."""
+    members.require_values("check the replicas of")
+    world = members.world
+    shared = {key: v for key, v in members.by_key.items() if len(v._replicas) > 1}
+    mine = np.array([xxhash.xxh3_64_intdigest(v.data.reshape(-1).view(np.uint8)) for v in shared.values()], np.uint64)
+    digests = np.frombuffer(b"".join(world.collect("check_replicas()", mine.tobytes(), members.details)), np.uint64)
+    lowest = {
+        layout: np.array([layout.replicas(r)[0] for r in range(world.size)])
+        for layout in {v._placement for v in shared.values()}
+    }
+    for (key, variable), by_rank in zip(shared.items(), digests.reshape(world.size, len(shared)).T):
+        source = lowest[variable._placement]
+        differing = np.flatnonzero(by_rank != by_rank[source])
+        if len(differing):
+            raise CollectiveError(
+                f"replicas of {key!r} differ: {name_ranks(differing.tolist())} against "
+                f"{name_ranks(np.unique(source[differing]).tolist())}; make the same edit on every replica, "
+                "or call broadcast() afterwards"
+            )

@@ -1,0 +1,83 @@
+"""`SelectedRows`: a gradient that is zero outside some rows."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from shardparam.base.dtypes import address, as_array, read_only
+from shardparam.base.errors import WrongTypeError
+from shardparam.comm.communicator import Communicator
+
+
+class SelectedRows:
+    """`values[i]` is the gradient of global row `rows[i]`. Repeated rows add up.
+
+    `rows` may have several dims, such as a batch of token sequences, if `values` begins with the same dims.
+    """
+
+    def __init__(self, rows: Any, values: Any) -> None:
+        numbers, array = as_array(rows, "SelectedRows' rows"), as_array(values, "SelectedRows' values")
+        if numbers.size and numbers.dtype.kind not in "iu":
+            raise WrongTypeError(f"SelectedRows' rows must be integers, not {numbers.dtype}")
+        if array.shape[: numbers.ndim] != numbers.shape:
+            raise ValueError(
+                f"SelectedRows has rows of shape {numbers.shape} but values of shape {array.shape}; "
+                "give one row of values per row number"
+            )
+        self._rows = read_only(numbers.astype(np.int64).reshape(-1))
+        self._values = array if numbers.ndim == 1 else array.reshape(numbers.size, *array.shape[numbers.ndim :])
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self._rows
+
+    @property
+    def values(self) -> np.ndarray:
+        return self._values
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._values.dtype
+
+    def __repr__(self) -> str:
+        return f"SelectedRows(rows={self.rows!r}, values={self.values!r})"
+
+    def merged(self, weights: np.ndarray | None = None, divisor: float = 1.0) -> "SelectedRows":
+        """The same gradient with each row once, ascending, in new memory. Repeats add in their given order."""
+        from shardparam.parameters.sparse_kernels import add_rows
+
+        order = np.argsort(self.rows, kind="stable")
+        ordered = self.rows[order]
+        edges = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1], [True]])[: len(order) + 1])
+        values = np.ascontiguousarray(self.values)
+        out = np.empty((len(edges) - 1, *values.shape[1:]), self.dtype)
+        weights = np.ones(len(order)) if weights is None else weights
+        add_rows(self.dtype, address(values), math.prod(out.shape[1:]), order, edges, weights, divisor, address(out))
+        return SelectedRows(ordered[edges[:-1]], out)
+
+    def within(self, rows: slice) -> "SelectedRows":
+        inside = (self.rows >= rows.start) & (self.rows < rows.stop)
+        return self if inside.all() else SelectedRows(self.rows[inside], self.values[inside])
+
+    def to_dense(self, rows: int | slice) -> np.ndarray:
+        """The dense gradient of a table with so many rows, or of a slice of its rows."""
+        rows = rows if isinstance(rows, slice) else slice(0, rows)
+        mine = self.within(rows).merged()
+        dense = np.zeros((rows.stop - rows.start, *self.values.shape[1:]), self.dtype)
+        dense[mine.rows - rows.start] = mine.values
+        return dense
+
+    def joined(self, other: "SelectedRows") -> "SelectedRows":
+        """The sum of two gradients, in new memory."""
+        return SelectedRows(np.concatenate([self.rows, other.rows]), np.concatenate([self.values, other.values]))
+
+
+def reduce_rows(group: Communicator, mine: SelectedRows, weights: np.ndarray, divisor: float) -> SelectedRows:
+    """Collective over `group`: the ranks' weighted sum over `divisor`, merged. Only touched rows travel."""
+    mine = mine.merged()
+    if group.size == 1:
+        return mine
+    rows = group.collect("the reduction of SelectedRows", mine.rows.tobytes())
+    everyone = SelectedRows(np.frombuffer(b"".join(rows), np.int64), group.all_gather(mine.values))
+    return everyone.merged(np.repeat(weights, [len(raw) // 8 for raw in rows]), divisor)

@@ -1,0 +1,143 @@
+"""A pytest plugin for multi-rank tests. pytest loads it by itself.
+
+A test marked `@pytest.mark.ranks(2, 6)` runs once per count: on simulated ranks under plain `pytest`, and on the
+first so many real ranks under `mpirun -n 6 pytest --with-mpi`. Inside it, `sp.world()` is those ranks.
+"""
+
+import contextlib
+import inspect
+import io
+import shutil
+import tempfile
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from shardparam.base import ambient
+from shardparam.base.errors import CollectiveError
+from shardparam.base.text import name_ranks
+from shardparam.comm import job, watch
+from shardparam.comm.communicator import Communicator
+from shardparam.comm.simulated import simulate
+from shardparam.comm.world import world
+
+ranks = pytest.mark.ranks
+_JOB = pytest.StashKey[Communicator]()
+
+
+def _real_ranks(config: pytest.Config) -> Communicator | None:
+    return config.stash.get(_JOB, None)
+
+
+def _count(item: pytest.Item) -> int | None:
+    return item.callspec.params.get("rank_count") if hasattr(item, "callspec") else None
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "ranks(*counts): run on so many ranks, simulated or with --with-mpi real")
+    if config.getoption("--with-mpi", False) or config.getoption("--only-mpi", False):
+        config.stash[_JOB] = world()
+        reporter = config.pluginmanager.get_plugin("terminalreporter")
+        if world().rank and reporter:  # rank 0 reports for all
+            reporter._tw = type(reporter._tw)(io.StringIO())
+            config.option.xmlpath = None
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if marker := metafunc.definition.get_closest_marker("ranks"):
+        if not marker.args or not all(type(count) is int and count > 0 for count in marker.args):
+            pytest.fail(f"{metafunc.definition.name}: give the rank counts, as in @pytest.mark.ranks(2, 6)", False)
+        if "rank_count" not in metafunc.fixturenames:
+            metafunc.fixturenames.append("rank_count")
+        metafunc.parametrize("rank_count", marker.args, ids=lambda count: f"{count}ranks")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if real := _real_ranks(config):
+        config.hook.pytest_deselected(items=[item for item in items if (_count(item) or 0) > real.size])
+        items[:] = [item for item in items if (_count(item) or 0) <= real.size]
+        for item in filter(_count, items):
+            if config.getoption("--only-mpi", False):
+                item.add_marker("mpi")
+
+
+@pytest.fixture
+def shared_tmp_path(request: pytest.FixtureRequest) -> Iterator[Path]:
+    """A temporary folder that is the same on every rank. Across hosts, point TMPDIR at a shared file system."""
+    real = _real_ranks(request.config)
+    if real is None:
+        yield request.getfixturevalue("tmp_path")
+        return
+    path = real.agree("shared_tmp_path", tempfile.mkdtemp(prefix="shardparam-") if real.rank == 0 else None)
+    yield Path(path)
+    real.barrier()
+    if real.rank == 0:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _world_of(transport: Any) -> Iterator[None]:
+    """Fresh counters and a world for one test. Leaving it releases any rank that waits for this one."""
+    here = transport.home = ambient.current().child(simulated=False)
+    here.world = Communicator.over(transport)
+    token = ambient.CURRENT.set(here)
+    try:
+        yield
+    finally:
+        ambient.CURRENT.reset(token)
+        watch.serve_until(transport.finish())
+        transport.close()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    count, real, test = _count(pyfuncitem), _real_ranks(pyfuncitem.config), pyfuncitem.obj
+    if count is None or not pyfuncitem.get_closest_marker("ranks"):
+        return None
+    arguments = {
+        name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters if name in pyfuncitem.funcargs
+    }
+    if real is None:
+        simulate(lambda: test(**arguments), ranks=count)
+        return True
+    real.agree(f"the test {pyfuncitem.nodeid}")
+    if transport := job.start_mpi().first_ranks(real.transport, count):
+        with _world_of(transport):
+            test(**arguments)
+    return True
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+    """On real ranks, give every rank the same report: that of the first cause."""
+    report = yield
+    real = _real_ranks(item.config)
+    if real is None or real.size == 1:
+        return report
+    mine = None
+    if not report.passed:
+        # A rank that only waited in vain is not the cause.
+        secondary = call.excinfo is not None and isinstance(call.excinfo.value, CollectiveError)
+        text = report.longrepr if report.skipped else report.longreprtext
+        mine = (
+            secondary,
+            report.skipped,
+            real.rank,
+            report.outcome,
+            text,
+            report.sections,
+            getattr(report, "wasxfail", None),
+        )
+    troubles = sorted(filter(None, real.collect(f"the {call.when} of {item.nodeid}", mine)))
+    if troubles:
+        *kind, rank, report.outcome, report.longrepr, report.sections, wasxfail = troubles[0]
+        if wasxfail is not None:
+            report.wasxfail = wasxfail
+        if report.failed:
+            failed = name_ranks(trouble[2] for trouble in troubles if list(trouble[:2]) == kind)
+            report.longrepr = f"failed on {failed}; this is rank {rank}:\n\n{report.longrepr}"
+    return report

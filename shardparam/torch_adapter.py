@@ -1,0 +1,157 @@
+"""`from_torch`: a PyTorch module's tensors as parameters, in the same memory. PyTorch is imported only when used."""
+
+from typing import Any
+
+import numpy as np
+
+from shardparam.base.dtypes import address, as_array, bfloat16, read_only
+from shardparam.base.errors import WrongTypeError
+from shardparam.init.meta import initializer
+from shardparam.layout.layout import Layout
+from shardparam.parameters.gradient import Gradient
+from shardparam.parameters.parameter import Parameter
+from shardparam.parameters.parameter_tuple import ParameterTuple
+from shardparam.parameters.sparse import SelectedRows
+from shardparam.parameters.variable import Variable
+
+
+def _to_torch(array: np.ndarray) -> Any:
+    import torch
+
+    return (
+        torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        if array.dtype == bfloat16
+        else torch.from_numpy(array)
+    )
+
+
+class _Shared(Variable):
+    """A variable whose slice is a tensor's memory."""
+
+    _plain: type[Variable] = Variable
+
+    def _share(self, tensor: Any) -> None:
+        if not tensor.is_contiguous():
+            tensor.data = tensor.data.contiguous()
+        self._tensor, self._meta = tensor, None
+        self._adopt(as_array(tensor, repr(self._name)))
+
+    def _check_movable(self, layout: Layout | None) -> None:
+        raise ValueError(f"{self._name!r} shares its memory with PyTorch, and stays whole on every rank")
+
+    def _blank(self) -> Any:
+        twin = super()._blank()
+        twin.__class__ = self._plain
+        twin._stop_gradient = self._stop_gradient
+        del twin._tensor
+        return twin
+
+
+class _Buffer(_Shared):
+    def __init__(self, module: Any, attribute: str, name: str) -> None:
+        tensor = getattr(module, attribute)
+        super().__init__(initializer(0, tensor.shape, as_array(tensor, repr(name)).dtype), name, persistable=True)
+        self._share(tensor)
+        self._module, self._attribute = module, attribute
+
+    def _follow(self) -> None:
+        """A module may assign a new tensor to a buffer: take its values, and give the module our memory back."""
+        current = getattr(self._module, self._attribute)
+        if current is not self._tensor:
+            self._assign(current)
+            setattr(self._module, self._attribute, self._tensor)
+
+
+class _Weight(_Shared, Parameter):
+    """Its gradient and its `requires_grad` are the tensor's, so both libraries always see the same."""
+
+    _plain = Parameter
+    _tensor: Any = None
+    _published: tuple[Any, int] | None = None  # the tensor's gradient and its version, when we had reduced it
+
+    def __init__(self, tensor: Any, name: str) -> None:
+        super().__init__(initializer(0, tensor.shape, as_array(tensor, repr(name)).dtype), name)
+        self._share(tensor)
+
+    @property
+    def _stop_gradient(self) -> bool:
+        return not self._tensor.requires_grad
+
+    @_stop_gradient.setter
+    def _stop_gradient(self, flag: bool) -> None:
+        if self._tensor is not None:
+            self._tensor.requires_grad_(not flag)
+
+    def _follow(self) -> None:
+        assert self._data is not None
+        if self._tensor.data_ptr() != address(self._data) and self._data.size:
+            raise RuntimeError(
+                f"PyTorch has moved {self._name!r} to new memory, as module.to(...) or assigning to .data does; "
+                "call sp.from_torch after that, or copy in place with copy_"
+            )
+
+    def _is_reduced(self) -> bool:
+        grad = self._tensor.grad
+        return self._published is not None and self._published[0] is grad and self._published[1] == grad._version
+
+    def _read(self) -> Gradient | None:
+        grad = self._tensor.grad
+        if grad is None:
+            return None
+        if grad.is_sparse and grad.sparse_dim() == 1:
+            return self._fitted(SelectedRows(grad._indices()[0], grad._values()))
+        return self._fitted(grad.to_dense() if grad.is_sparse else grad)
+
+    def _publish(self, gradient: Gradient | None) -> None:
+        import torch
+
+        if isinstance(gradient, SelectedRows):
+            rows, values = torch.tensor(gradient.rows)[None], _to_torch(gradient.values.copy())
+            self._tensor.grad = torch.sparse_coo_tensor(rows, values, self._shape, check_invariants=False)
+        else:  # a copy, since PyTorch writes into gradients
+            self._tensor.grad = None if gradient is None else _to_torch(gradient.copy())
+
+    @property
+    def _local(self) -> Gradient | None:
+        return None if self._is_reduced() else self._read()
+
+    @_local.setter
+    def _local(self, gradient: Gradient | None) -> None:
+        if gradient is not None:
+            reduced = self._reduced
+            self._publish(gradient if reduced is None else self._sum(reduced, gradient))
+        elif not self._is_reduced():
+            self._tensor.grad = None
+
+    @property
+    def _reduced(self) -> Gradient | None:
+        gradient = self._read() if self._is_reduced() else None
+        return read_only(gradient) if isinstance(gradient, np.ndarray) else gradient
+
+    @_reduced.setter
+    def _reduced(self, gradient: Gradient | None) -> None:
+        if gradient is not None or self._is_reduced():
+            self._publish(gradient)
+        self._published = None if gradient is None else (self._tensor.grad, self._tensor.grad._version)
+
+
+def from_torch(module: Any) -> ParameterTuple:
+    """A CPU module's parameters and persistent buffers, under their `state_dict` names and in the same memory.
+
+    Tied weights appear once, under their first name. Gradients are the tensors' own.
+    """
+    import torch
+
+    if not isinstance(module, torch.nn.Module):
+        raise WrongTypeError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
+    members: dict[int, Variable] = {}
+    buffers = dict(module.named_buffers())
+    for name, tensor in [*module.named_parameters(), *((n, buffers[n]) for n in module.state_dict() if n in buffers)]:
+        if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+            raise WrongTypeError(
+                f"{name!r} is a {tensor.layout} tensor on {tensor.device}; from_torch needs dense CPU tensors"
+            )
+        owner, _, attribute = name.rpartition(".")
+        made = _Buffer(module.get_submodule(owner), attribute, name) if name in buffers else _Weight(tensor, name)
+        members[id(tensor)] = made
+    return ParameterTuple(members.values())

@@ -1,0 +1,202 @@
+"""Whole jobs: how they fail, and what they leave behind."""
+
+import os
+import signal
+import sys
+
+import jobs
+import pytest
+
+pytestmark = pytest.mark.launches
+REAL = ["mpirun", "run"]
+
+MISTAKES = {
+    "raise": ("if rank == 1: raise KeyError('the cause')", "KeyError: 'the cause'"),
+    "initializer": (
+        "init = sp.init.PerShard(lambda rng, shape: np.ones(shape) * (1 // (rank - 1)))\n"
+        "sp.ParameterTuple([sp.Parameter(sp.initializer(init, 3), 'w')]).init_data()",
+        "while initializing 'w'",
+    ),
+    "exit 0": ("if rank == 1: sys.exit(0)", "rank 1 has finished"),
+    "exit 3": ("if rank == 1: sys.exit(3)", "rank 1"),
+    "fewer batches": ("for _ in range(3 if rank == 1 else 5): sp.world().all_reduce(1)\nsys.exit()", "has finished"),
+}
+
+
+def assert_ended(outcome, path):
+    assert outcome.status != 0
+    assert outcome.err.count("Traceback") <= 1, outcome.err
+    assert jobs.survivors(path) == []
+
+
+@pytest.mark.parametrize("how", [*REAL, "simulate"])
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_one_ranks_mistake_ends_the_job(how, mistake, tmp_path):
+    code, cause = MISTAKES[mistake]
+    path = jobs.script(tmp_path, f"rank = sp.world().rank\n{code}\nsp.world().barrier()\nprint('went on')")
+    outcome = jobs.run(jobs.launch(how, 3, path), timeout=60)
+    assert_ended(outcome, path)
+    assert cause in outcome.err and "rank 1" in outcome.err and "went on" not in outcome.out
+
+
+@pytest.mark.parametrize("how", REAL)
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("if rank == 1: raise KeyError('early')", "KeyError: 'early'"),
+        ("raise KeyError('early')", "KeyError: 'early'"),
+        ("if rank == 1: sys.exit()", "rank 1 has finished"),
+        ("sp.world(); raise KeyError('all')", "KeyError: 'all'"),
+        ("sp.world().all_reduce(np.ones(rank))", "ranks disagree"),
+        ("from mpi4py import MPI\nif rank == 1: sys.exit()", "rank 1 has finished"),
+        ("from mpi4py import MPI\nsp.world()\nif rank == 1: MPI.Finalize(); sys.exit()", "rank 1 has finished"),
+    ],
+)
+def test_failures_before_the_world_and_on_all_ranks_are_told_once(how, code, cause, tmp_path):
+    rank = "rank = int(os.environ.get('PMI_RANK') or os.environ['OMPI_COMM_WORLD_RANK'])"
+    path = jobs.script(tmp_path, f"{rank}\n{code}\nsp.world().barrier()")
+    outcome = jobs.run(jobs.launch(how, 3, path), timeout=60)
+    assert_ended(outcome, path)
+    assert outcome.err.count(cause) == 1, outcome.err
+
+
+def test_run_ends_a_job_that_waits_in_its_own_mpi_call(tmp_path):
+    path = jobs.script(tmp_path, "from mpi4py import MPI\nif MPI.COMM_WORLD.rank: sys.exit(3)\nMPI.COMM_WORLD.Barrier()")
+    outcome = jobs.run(jobs.launch("run", 2, path), timeout=60)
+    assert_ended(outcome, path)
+    assert outcome.status == 3 and "rank 1 exited with 3" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("how", "victim", "sign"),
+    [
+        *((how, "rank", sign) for how in REAL for sign in (signal.SIGKILL, signal.SIGINT)),
+        *((how, "launcher", signal.SIGINT) for how in (*REAL, "simulate")),
+    ],
+)
+def test_a_kill_or_ctrl_c_ends_the_job(how, victim, sign, tmp_path):
+    path = jobs.script(
+        tmp_path,
+        """
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler) if '--real' in sys.argv else None
+        sp.world().barrier()
+        if sp.world().rank == 1:
+            print(os.getpid(), flush=True)
+        while True:
+            sp.world().all_reduce(np.ones(100_000, int))
+        """,
+    )
+    process = jobs.start(jobs.launch(how, 3, path, *["--real"] * (how != "simulate")))
+    rank = int(process.stdout.readline())
+    os.kill(rank if victim == "rank" else process.pid, sign)
+    assert_ended(jobs.finish(process, 60), path)
+
+
+def test_a_long_wait_is_reported_and_the_job_goes_on(tmp_path):
+    path = jobs.script(tmp_path, "time.sleep(2 * sp.world().rank)\nprint(sp.world().all_reduce(1))")
+    outcome = jobs.run(jobs.launch("run", 2, path), env={"SHARDPARAM_REPORT_SECONDS": "0.5"})
+    assert (outcome.status, outcome.out.split()) == (0, ["2", "2"])
+    assert f"rank 0 waits in all_reduce(int64 (), op='sum') at {path}:5 for rank 1" in outcome.err
+
+
+def test_a_launcher_of_another_mpi_is_an_error(tmp_path):
+    theirs = {"PMI_RANK": "0", "PMI_SIZE": "2"}
+    if not jobs.mpi().is_open_mpi:
+        theirs = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}
+    outcome = jobs.run([sys.executable, jobs.script(tmp_path, "print(sp.world().size)")], env=theirs)
+    assert outcome.status != 0 and not outcome.out
+    assert "started 2 ranks" in outcome.err and jobs.mpi().vendor in outcome.err and "shardparam run" in outcome.err
+
+
+def test_a_missing_library_is_an_error_only_where_mpi_is_needed(tmp_path):
+    path, missing = jobs.script(tmp_path, "print(sp.world().size)"), {"MPI4PY_LIBMPI": str(tmp_path / "none.so")}
+    for outcome in (
+        jobs.run(jobs.launch("run", 2, path), env=missing),
+        jobs.run(jobs.launch("mpirun", 2, path), env=missing),
+    ):
+        assert outcome.status != 0 and "pip install mpich" in outcome.err
+    assert jobs.passes(jobs.launch("simulate", 2, path), env=missing).split() == ["2", "2"]
+
+
+def test_a_lone_process_in_a_slurm_allocation_is_a_world_of_one(tmp_path):
+    path = jobs.script(tmp_path, "print(sp.world().size, 'mpi4py.MPI' in sys.modules)")
+    allocation = {"SLURM_JOB_ID": "1", "SLURM_NTASKS": "8", "SLURM_PROCID": "0"}
+    assert jobs.passes([sys.executable, path], env=allocation) == "1 False\n"
+
+
+def test_a_process_that_simulates_can_start_a_job_and_a_rank_can_have_children(tmp_path):
+    child = jobs.script(tmp_path, "print('child', sp.world().size)", "child.py")
+    rank = jobs.script(
+        tmp_path,
+        f"""
+        import subprocess
+        if sp.world().rank == 0:
+            subprocess.run([sys.executable, {str(child)!r}], check=True)
+        assert sp.world().all_reduce(1) == 2
+        """,
+        "rank.py",
+    )
+    command = list(map(str, jobs.launch("mpirun", 2, rank)))
+    parent = f"import subprocess\nsp.simulate(lambda: sp.world().barrier(), ranks=2)\nsubprocess.run({command}, check=True)"
+    assert jobs.passes([sys.executable, jobs.script(tmp_path, parent)]) == "child 1\n"
+
+
+def test_a_callers_communicator_becomes_the_world(tmp_path):
+    code = """
+        from mpi4py import MPI
+        rank = MPI.COMM_WORLD.rank
+        half = MPI.COMM_WORLD.Split(rank % 2)
+        with sp.use_communicator(half):
+            params = sp.ParameterTuple([sp.Parameter(np.full(3, float(rank)), "w")])
+        assert params.init_data()[0].data.tolist() == [rank % 2] * 3
+        assert sp.world().size == 4
+        for _ in range(2500):
+            copy = half.Dup()
+            with sp.use_communicator(copy) as world:
+                assert world.all_reduce(1) == 2
+            copy.Free()
+        """
+    assert jobs.passes(jobs.launch("run", 4, jobs.script(tmp_path, code))) == ""
+
+
+def test_a_message_above_2_gib(tmp_path):
+    code = """
+        n = (1 << 31) + 12345
+        x = np.zeros(n, np.uint8)
+        x[::1 << 20], x[-1] = 1 + sp.world().rank, 7
+        total = sp.world().all_reduce(x)
+        assert total[-1] == 14 and (total[::1 << 20] == 3).all() and np.count_nonzero(total) == 2050
+        del total
+        copy = sp.world().broadcast(x, 1)
+        assert copy[-1] == 7 and (copy[::1 << 20] == 2).all() and np.count_nonzero(copy) == 2050
+        """
+    assert jobs.passes(jobs.launch("run", 2, jobs.script(tmp_path, code))) == ""
+
+
+def test_many_steps_and_meshes_leak_nothing(tmp_path):
+    code = """
+        import gc, resource
+        from mpi4py import MPI
+        w = sp.Parameter(sp.initializer("normal", (64, 8)), "w")
+        table = sp.Parameter(sp.initializer("normal", (64, 8)), "table")
+        opt = sp.optim.AdamW([w, table], grad_clip=sp.ClipGradByGlobalNorm(1), lazy_mode=True)
+
+        def work(steps):
+            for step in range(steps):
+                w.grad, table.grad = np.ones((64, 8)), sp.SelectedRows([step % 64], np.ones((1, 8)))
+                opt.step(weight=1 + step)
+                if step % 10 == 0:
+                    sp.Mesh(**{f"a{step}": 2, "b": 1})[f"a{step}"].barrier()
+                if step % 1000 == 0:
+                    sp.save(sys.argv[1], opt.params, opt), sp.load(sys.argv[1], opt.params, opt)
+            gc.collect()
+            probe = MPI.COMM_WORLD.Dup()
+            handle = probe.py2f()
+            probe.Free()
+            return len(os.listdir("/dev/fd")), handle, sys.getallocatedblocks(), resource.getrusage(0).ru_maxrss
+
+        before, after = work(1100), work(10_000)
+        assert before[:2] == after[:2] and after[2] - before[2] < 1000 and after[3] - before[3] < 4096, (before, after)
+        """
+    assert jobs.passes(jobs.launch("run", 2, jobs.script(tmp_path, code), tmp_path / "ckpt")) == ""

@@ -1,0 +1,23 @@
+import pytest
+from hypothesis import settings
+
+from shardparam.base import ambient
+from shardparam.comm import plan
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def fresh_settings():
+    token = ambient.CURRENT.set(ambient.Ambient())
+    yield
+    ambient.CURRENT.reset(token)
+
+
+@pytest.fixture(params=["whole", "chunked"])
+def chunking(request, monkeypatch):
+    """Runs a test a second time with messages so small that its arrays need many rounds."""
+    if request.param == "chunked":
+        monkeypatch.setattr(plan, "MOST_ROUND_BYTES", 64)
+        monkeypatch.setattr("shardparam.comm.communicator._CARRIED_BYTES", 0)

@@ -1,0 +1,45 @@
+"""Assertions and inputs that many tests share."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+import shardparam as sp
+
+DATA = Path(__file__).parent / "data"
+FLOATS = [np.float16, sp.bfloat16, np.float32, np.float64]
+
+
+def recorded(name):
+    return json.loads((DATA / f"{name}.json").read_text())
+
+
+def same_bits(actual, expected):
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    assert actual.tobytes() == expected.tobytes(), f"{actual} != {expected}"
+
+
+def close(actual, expected, tolerance=1e-12):
+    assert np.shape(actual) == np.shape(expected)
+    np.testing.assert_allclose(np.asarray(actual, float), np.asarray(expected, float), tolerance, tolerance)
+
+
+def noise(seed, shape, dtype=np.float64):
+    return np.asarray(np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
+
+
+def two_axes():
+    """2 x 3 on six ranks, and the nearest to that on others."""
+    return sp.Mesh(dp=1 if sp.world().size % 2 else 2, tp=-1)
+
+
+def matrix_layouts(mesh):
+    entries = [(None, None), ("tp", None), (None, "tp"), ("dp", "tp"), (("tp", "dp"), None), (None, ("dp", "tp"))]
+    return [None, *(mesh.layout(*entry) for entry in entries)]
+
+
+def bytes_sent():
+    """By this simulated rank; real ranks keep no count."""
+    return getattr(sp.world().transport, "bytes_sent", 0)

@@ -1,0 +1,77 @@
+"""Starting real jobs from tests."""
+
+import functools
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from shardparam.cli import installation
+
+ROOT = Path(__file__).parent.parent
+mpi = functools.cache(installation.find)
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+    seconds: float
+
+
+def start(command, env=None, cwd=None):
+    return subprocess.Popen(
+        [str(word) for word in command], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE,
+        text=True, env=os.environ | (env or {}), cwd=cwd, start_new_session=True,
+    )  # fmt: skip
+
+
+def finish(process, timeout=180):
+    began = time.monotonic()
+    try:
+        out, err = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGTERM)
+        raise AssertionError(f"{process.args} hung: {process.communicate(timeout=10)}") from None
+    return Outcome(process.returncode, out, err, time.monotonic() - began)
+
+
+def run(command, timeout=180, **options):
+    return finish(start(command, **options), timeout)
+
+
+def passes(command, **options):
+    outcome = run(command, **options)
+    assert outcome.status == 0, outcome.out + outcome.err
+    return outcome.out
+
+
+def cli(*words):
+    return [sys.executable, "-m", "shardparam", *words]
+
+
+def launch(how, ranks, *words):
+    """The command that runs a script under plain `mpirun`, `shardparam run`, or its simulation."""
+    if how == "mpirun":
+        return [*installation.launch_command(mpi(), ranks), sys.executable, *words]
+    return cli("run", "-n", ranks, *["--simulate"] * (how == "simulate"), *words)
+
+
+def script(folder, text, name="job.py"):
+    path = folder / name
+    path.write_text("import os, sys, time\nimport numpy as np\nimport shardparam as sp\n" + textwrap.dedent(text))
+    return path
+
+
+def survivors(path):
+    """The processes that still have `path` on their command line, after a moment's grace."""
+    for _ in range(50):
+        listing = subprocess.run(["ps", "-ww", "-eo", "pid,args"], capture_output=True, text=True, check=True).stdout
+        if not (left := [line for line in listing.splitlines() if str(path) in line]):
+            break
+        time.sleep(0.1)
+    return left

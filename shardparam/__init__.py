@@ -7,6 +7,7 @@ from shardparam.attributes.weight_norm import WeightNorm
 from shardparam.base.ambient import get_default_dtype, set_default_dtype, set_seed
 from shardparam.base.dtypes import bfloat16
 from shardparam.base.errors import CheckpointError, CollectiveError
+from shardparam.checkpoint.catalog import checkpoint_exists
 from shardparam.checkpoint.loading import load
 from shardparam.checkpoint.saving import save
 from shardparam.checkpoint.stored import open_checkpoint
@@ -49,6 +50,7 @@ __all__ = [
     "WeightNorm",
     "WeightNormParamAttr",
     "bfloat16",
+    "checkpoint_exists",
     "draw",
     "from_torch",
     "get_default_dtype",

@@ -57,6 +57,12 @@ def as_path(path: Any) -> str:
     return os.path.abspath(os.path.expanduser(os.fsdecode(path)))
 
 
+def checkpoint_exists(path: Any) -> bool:
+    """Whether there is something to `load` at `path`. Unlike `os.path.exists`, it sees through an interrupted save."""
+    path = folder.readable(as_path(path))
+    return bool(os.listdir(path)) if os.path.isdir(path) else os.path.exists(path)
+
+
 @contextlib.contextmanager
 def file_errors(action: str) -> Iterator[None]:
     """Report the operating system's errors as `CheckpointError`."""

@@ -33,6 +33,7 @@ class SimulatedTransport(Transport):
         self.turn.acquire()
         self.thread: threading.Thread | None = None
         self.done = False
+        self.line = ""  # where it last waited
         self.awaited: dict[int, int] = {}  # open operations by peer; the rank sleeps until there is none
         self._simulation = simulation
         self._notes: dict[int, deque[bytes]] = defaultdict(deque)
@@ -96,24 +97,28 @@ class SimulatedTransport(Transport):
 
     def _sleep(self) -> None:
         simulation = self._simulation
+        self.line = user_line()
         frame: Any = sys._getframe()
         while frame.f_code is not _Simulation.run_rank.__code__ and frame.f_back:
             if frame.f_code.co_name == "_find_and_load":  # the next rank would block on Python's import lock
                 simulation.fail(
-                    f"rank {self.rank} calls {self.call} at {user_line()} while importing {frame.f_locals['name']!r}, "
+                    f"rank {self.rank} calls {self.call} at {self.line} while importing {frame.f_locals['name']!r}, "
                     "but simulated ranks share imported modules; move the call into a function"
                 )
             frame = frame.f_back
         if simulation.error is not None:
             simulation.release()
-        simulation.pass_turn(self)
-        self.turn.acquire()
+        if self.awaited:
+            simulation.pass_turn(self)
+            self.turn.acquire()
+        else:  # woken already: unwind before another rank runs
+            simulation.ready.remove(self)
         if simulation.error is not None:
             raise _Released
         if self.failure:
             raise CollectiveError(self.failure)
 
-    def line(self) -> str:
+    def present_line(self) -> str:
         assert self.thread and self.thread.ident
         return user_line(sys._current_frames().get(self.thread.ident))
 
@@ -181,7 +186,7 @@ class _Simulation:
         waits = defaultdict(list)
         for rank in self.ranks:
             if not rank.done:
-                waits[f"in {rank.call} at {rank.line()} for {name_ranks(sorted(rank.awaited))}"].append(rank.rank)
+                waits[f"in {rank.call} at {rank.line} for {name_ranks(sorted(rank.awaited))}"].append(rank.rank)
         lines = "".join(
             f"\n  {name_ranks(ranks)} wait{'s' * (len(ranks) == 1)} {text}" for text, ranks in waits.items()
         )
@@ -200,7 +205,7 @@ class _Simulation:
             while not self.over.wait(seconds):
                 running = self.running
                 if running and turns == self.turns and any(rank.awaited for rank in self.ranks):
-                    sys.stderr.write(f"shardparam: simulated ranks wait for rank {running.rank}, at {running.line()}\n")
+                    sys.stderr.write(f"shardparam: simulated ranks wait for rank {running.rank}, at {running.present_line()}\n")
                 turns = self.turns
         except KeyboardInterrupt as interrupt:
             self.error = interrupt  # the running rank stops at its next collective

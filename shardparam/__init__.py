@@ -1,4 +1,7 @@
-"""Sharded model parameters for NumPy and MPI."""
+"""Sharded model parameters for NumPy and MPI.
+
+PYTEST_DONT_REWRITE: this package is a pytest plugin, which `shardparam run -m pytest` imports before pytest starts.
+"""
 
 from shardparam import init, optim
 from shardparam.attributes.layer_helper import LayerHelper, set_global_initializer

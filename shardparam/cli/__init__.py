@@ -35,7 +35,7 @@ def _size(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="shardparam", description=shardparam.__doc__)
+    parser = argparse.ArgumentParser(prog="shardparam", description="Sharded model parameters for NumPy and MPI.")
     parser.add_argument("--version", action="version", version=f"shardparam {shardparam.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 

@@ -23,7 +23,8 @@ def main() -> None:
 
     is_module, *words = ast.literal_eval(sys.argv[1])
     for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        # Whole lines, at once: progress shows, and ranks' lines do not mix.
+        stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     try:
         load_script(words, is_module)()
     except SystemExit as exit:

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import os
+import re
 import signal
 import sys
 import time
@@ -89,6 +90,7 @@ def abort(what: str, status: int, show: Callable[[], Any]) -> NoReturn:
         sys.stderr.write(f"shardparam: rank {rank} {what}; ending the job\n")
         show()
         sys.stderr.flush()
+        _unlink_shared_memory()
         time.sleep(0.1)  # launchers drop output that they have not forwarded when a rank aborts
     finally:
         if comm and (launch is None or launch.size in (None, comm.size)):
@@ -97,6 +99,13 @@ def abort(what: str, status: int, show: Callable[[], Any]) -> NoReturn:
             # MPICH's launcher overlooks an exit status from a rank that never joined, but not a signal.
             os.kill(os.getpid(), signal.SIGKILL)
         os._exit(status)
+
+
+def _unlink_shared_memory() -> None:
+    """MPICH leaves its files in /dev/shm when a job aborts, until they fill it. Remove those that this rank maps."""
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        for path in set(re.findall(rb" (/dev/shm/mpich_shm_\w+)$", maps.read(), re.MULTILINE)):
+            os.unlink(path)
 
 
 def _wait_for_turn(transport: watch.WatchedTransport) -> None:

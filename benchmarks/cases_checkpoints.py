@@ -1,0 +1,98 @@
+"""Saving and loading, beside PyTorch's distributed checkpoint. Ours has checksums on."""
+
+import atexit
+import os
+import shutil
+import tempfile
+
+import torch
+import torch.distributed.checkpoint as dcp
+from timing import COMM, GPT2, TORCH, case, declare
+from torch.distributed.tensor import Shard, init_device_mesh, ones
+
+import shardparam as sp
+
+_folders = []
+
+
+def scratch(parent):
+    """A new folder for all ranks. The last case's is removed."""
+    if COMM.rank == 0:
+        remove_scratch()
+        _folders.append(tempfile.mkdtemp(prefix="shardparam-bench-", dir=parent))
+    return COMM.bcast(_folders[-1] if _folders else None)
+
+
+@atexit.register
+def remove_scratch():
+    while _folders:
+        shutil.rmtree(_folders.pop())
+
+
+def cleared(path, function):
+    return lambda: (COMM.rank or shutil.rmtree(path, ignore_errors=True), COMM.Barrier()), function
+
+
+def models(shapes, dim, dtype):
+    """Ours and theirs, each tensor split along `dim` or its last."""
+    mesh, devices = sp.Mesh(x=-1), init_device_mesh("cpu", (COMM.size,))
+
+    def layout(shape):
+        return mesh.layout(*("x" if d == min(dim, len(shape) - 1) else None for d in range(len(shape))))
+
+    theirs = {
+        f"p{i}": ones(shape, dtype=TORCH[dtype], device_mesh=devices, placements=[Shard(min(dim, len(shape) - 1))])
+        for i, shape in enumerate(shapes)
+    }
+    return declare(shapes, dtype, layout).init_data(), theirs
+
+
+def save(shapes, dtype="float32"):
+    folder, (ours, theirs) = scratch("/dev/shm"), models(shapes, 0, dtype)
+    return {
+        "ours": cleared(f"{folder}/ours", lambda: sp.save(f"{folder}/ours", ours)),
+        "DCP": cleared(f"{folder}/theirs", lambda: dcp.save(theirs, checkpoint_id=f"{folder}/theirs")),
+    }
+
+
+def save_to_disk():
+    folder, ours = scratch("/var/tmp"), models(GPT2, 0, "float32")[0]
+
+    def raw():
+        os.makedirs(f"{folder}/raw", exist_ok=True)
+        with open(f"{folder}/raw/{COMM.rank}", "wb", buffering=0) as file:
+            for p in ours:
+                file.write(p.data)
+            os.fsync(file.fileno())
+
+    return {
+        "ours": cleared(f"{folder}/ours", lambda: sp.save(f"{folder}/ours", ours)),
+        "raw write": cleared(f"{folder}/raw", raw),
+    }
+
+
+def load(shapes, dim, dtype="float32"):
+    folder, (ours, theirs) = scratch("/dev/shm"), models(shapes, 0, dtype)
+    sp.save(f"{folder}/ours", ours)
+    dcp.save(theirs, checkpoint_id=f"{folder}/theirs")
+    ours, theirs = models(shapes, dim, dtype)
+    return {
+        "ours": lambda: sp.load(f"{folder}/ours", ours),
+        "DCP": lambda: dcp.load(theirs, checkpoint_id=f"{folder}/theirs"),
+    }
+
+
+def plain_copy():
+    """What memory bandwidth allows: every rank copies GPT-2's size at the same time."""
+    source, target = torch.ones(124_439_808), torch.ones(124_439_808)
+    return {"ours": lambda: target.numpy().__setitem__(..., source.numpy()), "PyTorch": lambda: target.copy_(source)}
+
+
+case("save GPT-2 to memory-backed files", "targets", {"DCP": 2}, save, GPT2)
+case("save GPT-2 to disk", "targets", {"raw write": 1 / 1.2}, save_to_disk)
+case("load GPT-2", "targets", {"DCP": 2}, load, GPT2, 0)
+case("load GPT-2 under another layout", "targets", {"DCP": 2}, load, GPT2, 1)
+case("plain NumPy copy of GPT-2's size, on each rank", "sweep", {}, plain_copy)
+for _name, _shapes, _dtype in [("2,000 tensors of 64", [(64,)] * 2000, "float32"), ("one bfloat16 tensor of 100 M", [(10_007, 10_009)], "bfloat16")]:
+    case(f"save {_name}", "sweep", {}, save, _shapes, _dtype)
+    case(f"load {_name}", "sweep", {}, load, _shapes, 0, _dtype)

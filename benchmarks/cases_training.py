@@ -1,0 +1,78 @@
+"""Whole training steps, beside FSDP2 and DDP."""
+
+import copy
+
+import numpy as np
+import torch
+from cases_steps import Buckets
+from timing import COMM, case, declare
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import init_device_mesh
+
+import shardparam as sp
+
+
+def fully_sharded(layers=8, width=2048, batch=32):
+    mesh, x = sp.Mesh(dp=-1), np.random.default_rng(COMM.rank).standard_normal((batch, width), np.float32)
+    ours = sp.optim.AdamW(declare([(width, width)] * layers, layout=lambda _: mesh.layout("dp", None), init="xavier_normal"))
+    units = [sp.ParameterTuple([p]) for p in ours.params]
+
+    def our_step():
+        inputs = [x]
+        for unit in units:
+            with unit.gathered("dp"):
+                inputs.append(inputs[-1] @ unit[0].data.T)
+        delta = 2 * inputs.pop() / x.size
+        for unit in reversed(units):
+            with unit.gathered("dp"):
+                unit[0].grad = delta.T @ inputs.pop()
+                delta = delta @ unit[0].data
+        ours.step()
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(width, width, bias=False) for _ in range(layers)))
+    devices = init_device_mesh("cpu", (COMM.size,))
+    for module in (*model, model):
+        fully_shard(module, mesh=devices)
+    theirs = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def their_step():
+        theirs.zero_grad()
+        model(torch.from_numpy(x)).square().mean().backward()
+        theirs.step()
+
+    return {"ours": our_step, "FSDP2": their_step}
+
+
+def transformer():
+    layer = torch.nn.TransformerEncoderLayer(512, 8, 2048, dropout=0, batch_first=True)
+    return torch.nn.Sequential(*(copy.deepcopy(layer) for _ in range(6))), torch.randn(4, 32, 512)
+
+
+def whole_step():
+    (model, x), other = transformer(), transformer()[0]
+    ddp = torch.nn.parallel.DistributedDataParallel(other, gradient_as_bucket_view=True, static_graph=True)
+
+    def stepper(model, optimizer):
+        return lambda: (optimizer.zero_grad(), model(x).square().mean().backward(), optimizer.step())
+
+    return {
+        "ours": stepper(model, sp.optim.AdamW(sp.from_torch(model))),
+        "DDP": stepper(ddp, torch.optim.AdamW(ddp.parameters(), fused=True)),
+    }
+
+
+def after_backward():
+    (model, x), other = transformer(), transformer()[0]
+    ours, theirs = sp.optim.AdamW(sp.from_torch(model)), torch.optim.AdamW(other.parameters(), fused=True)
+    buckets = Buckets([p.shape for p in other.parameters()])
+    for p, view in zip(other.parameters(), buckets.views):
+        p.grad = view
+    return {
+        "ours": (lambda: model(x).square().mean().backward(), ours.step),
+        "Gloo + fused": lambda: (buckets.mean(), theirs.step()),
+    }
+
+
+case("fully sharded step, 8 layers of 2048", "targets", {"FSDP2": 2}, fully_sharded)
+case("PyTorch transformer (19 M), whole step", "targets", {"DDP": 1}, whole_step)
+case("PyTorch transformer (19 M), after backward", "targets", {"Gloo + fused": 2}, after_backward)

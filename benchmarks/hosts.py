@@ -1,0 +1,60 @@
+"""Two test hosts on this machine: network namespaces joined by a veth pair. Needs root and iproute2."""
+
+import contextlib
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from shardparam.cli import installation
+
+ADDRESSES = ("10.213.0.1", "10.213.0.2")
+LINK = "sp0"
+
+
+class Hosts(NamedTuple):
+    prefix: str
+    shell: Path  # stands in for ssh
+
+    def launch_command(self, ranks_per_host: int) -> list[str]:
+        """An MPICH `mpiexec` on the first host, whose ranks reach the other host by TCP only."""
+        mpiexec, slots = installation.find().mpiexec, ",".join(f"{a}:{ranks_per_host}" for a in ADDRESSES)
+        settings = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": LINK, "FI_PROVIDER": "tcp", "GLOO_SOCKET_IFNAME": LINK}
+        return [
+            *("ip", "netns", "exec", self.prefix + ADDRESSES[0], "env", *(f"{k}={v}" for k, v in settings.items())),
+            *(mpiexec, "-launcher", "rsh", "-launcher-exec", str(self.shell), "-localhost", ADDRESSES[0]),
+            *("-hosts", slots, "-n", str(2 * ranks_per_host)),
+        ]
+
+    def bytes_received(self) -> int:
+        """By the second host."""
+        link = _ip("-j", "-s", "-n", self.prefix + ADDRESSES[1], "link", "show", LINK)
+        return json.loads(link)[0]["stats64"]["rx"]["bytes"]
+
+    def processes(self, host: int) -> list[int]:
+        return [int(pid) for pid in _ip("netns", "pids", self.prefix + ADDRESSES[host]).split()]
+
+
+def _ip(*words: str) -> str:
+    return subprocess.run(["ip", *words], check=True, capture_output=True, text=True).stdout
+
+
+@contextlib.contextmanager
+def two_hosts():
+    prefix = f"shardparam{os.getpid()}-"
+    first, second = names = [prefix + address for address in ADDRESSES]
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            _ip("netns", "add", name)
+            stack.callback(_ip, "netns", "delete", name)
+        _ip("link", "add", LINK, "netns", first, "type", "veth", "peer", "name", LINK, "netns", second)
+        for name, address in zip(names, ADDRESSES):
+            _ip("-n", name, "address", "add", f"{address}/24", "dev", LINK)
+            for link in ("lo", LINK):
+                _ip("-n", name, "link", "set", link, "up")
+        shell = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "shell"
+        shell.write_text(f'#!/bin/sh\nhost=$1; shift\nexec ip netns exec "{prefix}$host" sh -c "$*"\n')
+        shell.chmod(0o755)
+        yield Hosts(prefix, shell)

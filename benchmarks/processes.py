@@ -1,0 +1,1 @@
+startup=memory=commands=simulated=growth=traffic=None

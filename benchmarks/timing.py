@@ -1,0 +1,66 @@
+"""Timing cases on the ranks of one job. Ours and the peers' run in the same processes, in turns."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from mpi4py import MPI
+
+import shardparam as sp
+
+COMM = MPI.COMM_WORLD
+CASES: list["Case"] = []
+TORCH = {"float32": torch.float32, "float64": torch.float64, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+_BLOCK = [(768,), (768,), (768, 2304), (2304,), (768, 768), (768,), (768,), (768,), (768, 3072), (3072,), (3072, 768), (768,)]
+GPT2 = [(50257, 768), (1024, 768), *_BLOCK * 12, (768,), (768,)]
+
+
+class Case(NamedTuple):
+    name: str
+    suites: tuple[str, ...]
+    targets: dict[str, float]  # by peer: the least ratio of its time to ours
+    build: Callable[[], dict[str, Any]]  # "ours" and each peer: a function, or (untimed set-up, function)
+
+
+def case(name, suites, targets, build, *args, **options):
+    CASES.append(Case(name, tuple(suites.split()), targets, functools.partial(build, *args, **options)))
+
+
+def declare(shapes, dtype="float32", layout=lambda shape: None, init="normal"):
+    return sp.ParameterTuple(
+        sp.Parameter(sp.initializer(init, shape, dtype), f"p{i}", layout=layout(shape)) for i, shape in enumerate(shapes)
+    )
+
+
+def filled(shape, dtype="float32"):
+    return np.full(shape, 0.001 * (1 + COMM.rank), dtype)
+
+
+def _once(contender, repeats):
+    prepare, function = contender if isinstance(contender, tuple) else (None, contender)
+    total = 0.0
+    for _ in range(repeats if prepare else 1):
+        if prepare:
+            prepare()
+        COMM.Barrier()
+        start = time.perf_counter()
+        for _ in range(1 if prepare else repeats):
+            result = function()
+        total += time.perf_counter() - start
+        del result
+    return COMM.allreduce(total / repeats, MPI.MAX)
+
+
+def measure(contenders):
+    """Each contender's median seconds, on its slowest rank."""
+    warm = {name: [_once(contender, 1) for _ in range(2)][-1] for name, contender in contenders.items()}
+    times = {name: [] for name in contenders}
+    for _ in range(3 if sum(warm.values()) > 2 else 9):
+        for name, contender in contenders.items():
+            times[name].append(_once(contender, max(1, min(200, int(0.02 / warm[name])))))
+    return {name: statistics.median(found) for name, found in times.items()}

@@ -1,0 +1,43 @@
+"""One rank of a benchmark job: `worker.py SUITE FOLDER [PATTERN]` adds its rows to FOLDER/rows.jsonl."""
+
+import gc
+import json
+import logging
+import re
+import sys
+import warnings
+
+import cases_checkpoints  # noqa: F401
+import cases_collectives  # noqa: F401
+import cases_init  # noqa: F401
+import cases_steps  # noqa: F401
+import cases_training  # noqa: F401
+import torch.distributed as dist
+from report import line
+from timing import CASES, COMM, measure
+
+import shardparam as sp
+
+ORDER = ["cases_init", "cases_steps", "cases_collectives", "cases_checkpoints", "cases_training"]
+
+
+def main(suite, folder, pattern=""):
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    sp.world()
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=COMM.rank, world_size=COMM.size)
+    for case in sorted(CASES, key=lambda case: ORDER.index(case.build.func.__module__)):
+        if suite in case.suites and re.search(pattern, case.name):
+            gc.collect()
+            row = {"name": case.name, "seconds": measure(case.build()), "targets": case.targets}
+            if suite not in ("targets", "threads"):
+                row["targets"] = {}
+            if COMM.rank == 0:
+                print(line(row), flush=True)
+                with open(f"{folder}/rows.jsonl", "a") as file:
+                    print(json.dumps(row), file=file)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

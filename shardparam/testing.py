@@ -106,6 +106,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         return True
     real.agree(f"the test {pyfuncitem.nodeid}")
     if transport := job.start_mpi().first_ranks(real.transport, count):
+        transport.neighbours = tuple(rank for rank in real.transport.neighbours if rank < count)
         with _world_of(transport):
             test(**arguments)
     return True

@@ -35,7 +35,7 @@ class Tensor(NamedTuple):
     def read(self, box: Box, out: np.ndarray) -> None:
         """Check and copy a box."""
         with file_errors(f"read {self.name!r}"):
-            run_reads([(read, out) for read in plan_reads(self.pieces, box)], verify=True)
+            run_reads([(read, out) for read in plan_reads(self.pieces, box)], check=True)
 
 
 class Catalog(NamedTuple):

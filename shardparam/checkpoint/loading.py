@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from shardparam.base import allocation
 from shardparam.base.dtypes import FLOATS
 from shardparam.base.errors import CheckpointError, check_flag
 from shardparam.checkpoint import manifest
 from shardparam.checkpoint.catalog import Catalog, open_catalog
 from shardparam.checkpoint.contents import Contents, layout_record
-from shardparam.checkpoint.reading import Read, plan_reads, run_reads
+from shardparam.checkpoint.reading import Read, StoredFile, check_blocks, plan_reads, run_reads
+from shardparam.comm.group import Group
 from shardparam.layout.boxes import whole
 from shardparam.parameters.parameter_tuple import ParameterTuple
 from shardparam.parameters.variable import Variable
@@ -39,6 +41,22 @@ def _reads_for(catalog: Catalog, key: str, v: Variable) -> list[Read] | None:
     return list(plan_reads(tensor.pieces, box))
 
 
+def _blocks_to_check(world: Group, catalog: Catalog, reads: list[tuple[Read, np.ndarray]]) -> list[tuple[StoredFile, int]]:
+    """Collective over each host's ranks, which see the same bytes: those that need a block take turns to check it."""
+    sizes = [len(file.unchecked) for file in catalog.files]
+    starts = np.cumsum([0, *sizes])
+    start_of, needed = dict(zip(catalog.files, starts.tolist())), np.zeros(starts[-1], bool)
+    for read, _ in reads:
+        blocks, start = read.blocks(), start_of[read.piece.file]
+        needed[start + blocks.start : start + blocks.stop] = True
+    host, mine = world.among(world.transport.neighbours), np.flatnonzero(needed)
+    packed = host.collect("load: sharing out the checks", np.packbits(needed).tobytes())
+    needs = np.array([np.unpackbits(np.frombuffer(bits, np.uint8))[mine] for bits in packed], bool)
+    mine = mine[needs[: host.rank].sum(axis=0) == mine % needs.sum(axis=0)]
+    files = starts.searchsorted(mine, "right") - 1
+    return [(catalog.files[file], block) for file, block in zip(files.tolist(), (mine - starts[files]).tolist())]
+
+
 def _list(names: list[str]) -> str:
     return ", ".join(map(repr, names[:20])) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
 
@@ -63,30 +81,27 @@ def load(path: Any, params: Any, optimizer: Any = None, strict: bool = True) -> 
     contents = Contents("load", path, params, optimizer)
     contents.world.agree(f"load({contents.path!r}, strict={check_flag(strict, 'strict')})", details=contents.details)
     missing: list[str] = []
-    fresh: dict[Variable, np.ndarray] = {}  # lazy variables are read as they are checked, into arrays not yet theirs
-    in_place: list[tuple[Read, np.ndarray | None]] = []
+    fresh: dict[Variable, np.ndarray] = {}  # for lazy variables, which stay lazy if anything fails
+    reads: list[tuple[Read, np.ndarray]] = []
 
-    def check() -> Catalog:
+    def plan() -> Catalog:
         catalog = open_catalog(contents.path)
-        first_pass: list[tuple[Read, np.ndarray | None]] = []
         for key, v in contents.variables.items():
-            if (reads := _reads_for(catalog, key, v)) is None:
+            if (its_reads := _reads_for(catalog, key, v)) is None:
                 missing.append(key)
-            elif v.is_init:
-                first_pass += [(read, None) for read in reads if catalog.manifest]
-                in_place.extend((read, v.data) for read in reads)
             else:
-                fresh[v] = np.empty(v.slice_shape, v.dtype)
-                first_pass += [(read, fresh[v]) for read in reads]
+                out = v.data if v.is_init else fresh.setdefault(v, allocation.zeros(v.slice_shape, v.dtype))
+                reads.extend((read, out) for read in its_reads)
         if missing and strict:
             raise _lacking(catalog, missing)
-        run_reads(first_pass, verify=True)
         return catalog
 
-    catalog = contents.together("checking", check)
+    catalog = contents.together("planning", plan)
     # A path on local disks may hold different saves on different hosts.
     contents.world.agree(f"load of the save {catalog.fingerprint}")
-    contents.together("reading", lambda: run_reads(in_place, verify=False))
+    blocks = _blocks_to_check(contents.world, catalog, reads)
+    contents.together("checking", lambda: check_blocks(blocks))
+    contents.together("reading", lambda: run_reads(reads, check=False))
     for v, data in fresh.items():
         v._adopt(data)
     for key in contents.variables.keys() - set(missing):

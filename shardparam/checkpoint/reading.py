@@ -1,17 +1,18 @@
-"""Reading boxes of stored tensors through a moving window of mapped memory, and checking their blocks."""
+"""Reading boxes of stored tensors, and checking the blocks that they lie in."""
 
 import math
 import mmap
 import os
 import stat
 import weakref
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xxhash
 
 from shardparam.base import threads
+from shardparam.base.dtypes import address
 from shardparam.base.errors import CheckpointError
 from shardparam.checkpoint.safetensors_file import BLOCK_BYTES, Checksums, read_header
 from shardparam.layout.boxes import Box, Shape, chunks, overlaps, part, shape_of
@@ -31,58 +32,80 @@ class StoredFile:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             raise CheckpointError(f"{path} is not a regular file")
-        self.path, self.size, self._sums, self._identity = path, status.st_size, sums, _identity(status)
+        self.path, self.size, self.sums, self._identity = path, status.st_size, sums, _identity(status)
         if sums and sums.size != self.size:
             raise CheckpointError(f"{path} is damaged: it has {self.size} bytes, but {sums.size} were written")
         self.entries, self.metadata = read_header(path)
         self.data_start = self.size - sum(entry.nbytes for entry in self.entries)
-        self._verified: set[int] = set()
-        self._descriptor: int | None = None
-        if pinned:
-            self._descriptor = os.open(path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._descriptor)
-        blocks = -(-(self.size - self.data_start) // BLOCK_BYTES)
-        head = Window().bytes(self, 0, self.data_start)
-        if sums and (xxhash.xxh3_64_hexdigest(head) != sums.header or len(sums.blocks) != blocks):
-            raise CheckpointError(f"{path} is damaged: its header does not match its checksum")
+        self.unchecked = set(range(-(-(self.size - self.data_start) // BLOCK_BYTES)) if sums else ())  # blocks
+        self._pinned: int | None = None
+        with open(self.open(), "rb") as file:
+            head = file.read(self.data_start)
+            if sums and (xxhash.xxh3_64_hexdigest(head) != sums.header or len(sums.blocks) != len(self.unchecked)):
+                raise CheckpointError(f"{path} is damaged: its header does not match its checksum")
+            if pinned:
+                self._pinned = os.dup(file.fileno())
+                weakref.finalize(self, os.close, self._pinned)
 
-    def map(self, start: int, stop: int) -> mmap.mmap:
-        descriptor = os.open(self.path, os.O_RDONLY) if self._descriptor is None else self._descriptor
-        try:
-            if _identity(os.fstat(descriptor)) != self._identity:
-                raise CheckpointError(f"{self.path} has changed since it was opened; open it again")
-            return mmap.mmap(descriptor, stop - start, offset=start, access=mmap.ACCESS_READ)
-        finally:
-            if self._descriptor is None:
-                os.close(descriptor)
-
-    def verify(self, window: "Window", start: int, stop: int) -> None:
-        """Check the blocks that hold these bytes of the file, once."""
-        if self._sums is None:
-            return
-        for block in range((start - self.data_start) // BLOCK_BYTES, -(-(stop - self.data_start) // BLOCK_BYTES)):
-            if block not in self._verified:
-                first = self.data_start + block * BLOCK_BYTES
-                last = min(first + BLOCK_BYTES, self.size)
-                if xxhash.xxh3_64_hexdigest(window.bytes(self, first, last)) != self._sums.blocks[block]:
-                    raise CheckpointError(
-                        f"{self.path} is damaged: bytes {first} to {last} do not match their checksum"
-                    )
-                self._verified.add(block)
+    def open(self) -> int:
+        """A descriptor, which the caller closes."""
+        descriptor = os.open(self.path, os.O_RDONLY) if self._pinned is None else os.dup(self._pinned)
+        if _identity(os.fstat(descriptor)) != self._identity:
+            os.close(descriptor)
+            raise CheckpointError(f"{self.path} has changed since it was opened; open it again")
+        return descriptor
 
 
-class Window:
-    """The one stretch of a file that a reader has mapped."""
+class Reader:
+    """One thread's open file, mapped window and block buffer."""
 
     _file: StoredFile | None = None
-    _start = _stop = 0
+    _block: np.ndarray | None = None
 
-    def bytes(self, file: StoredFile, start: int, stop: int) -> memoryview:
-        if file is not self._file or start < self._start or stop > self._stop:
-            self._file, self._start = file, start - start % (2 << 20)  # aligned, so that huge pages can map
-            self._stop = min(file.size, max(stop, start + _WINDOW_BYTES))
-            self._mapped = memoryview(file.map(self._start, self._stop))
-        return self._mapped[start - self._start : stop - self._start]
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        if self._file:
+            os.close(self._descriptor)
+            self._file = None
+
+    def _open(self, file: StoredFile) -> int:
+        if file is not self._file:
+            self.__exit__()
+            self._descriptor: int = file.open()
+            self._file, self._window = file, range(0)
+        return self._descriptor
+
+    def read_into(self, file: StoredFile, start: int, out: np.ndarray) -> None:
+        rest = out.reshape(-1).view(np.uint8).data
+        while len(rest):
+            if not (count := os.preadv(self._open(file), [rest], start)):
+                raise CheckpointError(f"{file.path} was cut short while it was read")
+            rest, start = rest[count:], start + count
+
+    def mapped(self, file: StoredFile, start: int, stop: int) -> memoryview:
+        descriptor = self._open(file)
+        if start not in self._window or stop - 1 not in self._window:
+            first = start - start % (2 << 20)  # aligned, so that huge pages can map
+            self._window = range(first, min(file.size, max(stop, start + _WINDOW_BYTES)))
+            self._mapped = memoryview(mmap.mmap(descriptor, len(self._window), offset=first, access=mmap.ACCESS_READ))
+        return self._mapped[start - self._window.start : stop - self._window.start]
+
+    def check(self, file: StoredFile, block: int) -> None:
+        """Compare a block with its checksum, once."""
+        if file.sums and block in file.unchecked:
+            if self._block is None:
+                self._block = np.empty(BLOCK_BYTES + 64, np.uint8)
+            first = file.data_start + block * BLOCK_BYTES
+            # AMD CPUs copy four times slower into a buffer that lies a few bytes ahead of the source's alignment.
+            raw = self._block[(first - address(self._block)) % 64 :][: min(BLOCK_BYTES, file.size - first)]
+            self.read_into(file, first, raw)
+            if xxhash.xxh3_64_hexdigest(raw.data) != file.sums.blocks[block]:
+                raise CheckpointError(
+                    f"{file.path} is damaged: bytes {first} to {first + len(raw)} do not match their checksum"
+                )
+            file.unchecked.discard(block)
 
 
 class Piece(NamedTuple):
@@ -95,23 +118,32 @@ class Piece(NamedTuple):
 
 
 class Read(NamedTuple):
-    """`region` of a piece that fits a window, and where it goes in the box that was asked for."""
+    """`region` of a piece that fits a window, the bytes that it spans, and its place in the box that was asked for."""
 
     piece: Piece
     region: Box
+    span: range
     place: Box
 
-    def verify(self, window: Window) -> None:
-        first = last = 0
-        for size, side in zip(self.piece.shape, self.region):
-            first, last = first * size + side.start, last * size + side.stop - 1
-        start, itemsize = self.piece.start, self.piece.dtype.itemsize
-        self.piece.file.verify(window, start + first * itemsize, start + (last + 1) * itemsize)
+    def blocks(self) -> range:
+        skipped = self.piece.file.data_start
+        return range((self.span.start - skipped) // BLOCK_BYTES, -(-(self.span.stop - skipped) // BLOCK_BYTES))
 
-    def copy(self, window: Window, out: np.ndarray) -> None:
-        file, start, shape, dtype = self.piece
-        stored = np.ndarray(shape, dtype, window.bytes(file, start, start + math.prod(shape) * dtype.itemsize))
-        np.copyto(part(out, self.place), part(stored, self.region), casting="unsafe")
+    def copy(self, reader: Reader, out: np.ndarray) -> None:
+        (file, start, shape, dtype), target = self.piece, part(out, self.place)
+        if target.dtype == dtype and target.flags.c_contiguous and target.nbytes == len(self.span):
+            reader.read_into(file, self.span.start, target)
+        else:
+            stored = np.ndarray(shape, dtype, reader.mapped(file, start, start + math.prod(shape) * dtype.itemsize))
+            np.copyto(target, part(stored, self.region), casting="unsafe")
+
+
+def _read(piece: Piece, region: Box, place: Box) -> Read:
+    first = last = 0
+    for size, side in zip(piece.shape, region):
+        first, last = first * size + side.start, last * size + side.stop - 1
+    itemsize = piece.dtype.itemsize
+    return Read(piece, region, range(piece.start + first * itemsize, piece.start + (last + 1) * itemsize), place)
 
 
 def plan_reads(pieces: list[tuple[Piece, Box]], box: Box) -> Iterator[Read]:
@@ -119,35 +151,38 @@ def plan_reads(pieces: list[tuple[Piece, Box]], box: Box) -> Iterator[Read]:
     for piece, place, region in overlaps(box, pieces):
         limit = _WINDOW_BYTES // 2 // piece.dtype.itemsize
         if math.prod(piece.shape) <= limit:
-            yield Read(piece, region, place)
+            yield _read(piece, region, place)
             continue
         start = piece.start
         for stretch in chunks(piece.shape, limit):
             shape = shape_of(stretch)
             for _, in_region, in_stretch in overlaps(region, [(None, stretch)]):
                 moved = tuple(slice(a.start + b.start, a.start + b.stop) for a, b in zip(place, in_region))
-                yield Read(Piece(piece.file, start, shape, piece.dtype), in_stretch, moved)
+                yield _read(Piece(piece.file, start, shape, piece.dtype), in_stretch, moved)
             start += math.prod(shape) * piece.dtype.itemsize
 
 
-def run_reads(reads: list[tuple[Read, np.ndarray | None]], verify: bool) -> None:
-    """Check each read's blocks if asked, and copy it if it has an array, in the order of the files."""
+def _each(items: list[Any], nbytes: int, work: Callable[..., None]) -> None:
+    def run(first: int, last: int) -> None:
+        with Reader() as reader:
+            for item in items[first:last]:
+                work(reader, *item)
+
+    threads.spread(run, 0, len(items), nbytes // 32, _MOST_THREADS)
+
+
+def check_blocks(blocks: Iterable[tuple[StoredFile, int]]) -> None:
+    listed = list(blocks)
+    _each(listed, len(listed) * BLOCK_BYTES, Reader.check)
+
+
+def run_reads(reads: list[tuple[Read, np.ndarray]], check: bool) -> None:
+    """Copy each read into its array, in the order of the files. With `check`, check its blocks just before."""
+
+    def work(reader: Reader, read: Read, out: np.ndarray) -> None:
+        for block in read.blocks() if check else ():
+            reader.check(read.piece.file, block)
+        read.copy(reader, out)
+
     reads.sort(key=lambda item: (item[0].piece.file.path, item[0].piece.start))
-
-    def work(first: int, last: int) -> None:
-        window = Window()
-        for read, out in reads[first:last]:
-            if verify:
-                read.verify(window)
-            if out is not None:
-                read.copy(window, out)
-
-    elements = sum(math.prod(read.piece.shape) for read, _ in reads)
-    threads.spread(work, 0, len(reads), elements // 8, _MOST_THREADS)
-
-
-def verify_whole(file: StoredFile, advance: Callable[[int], object]) -> None:
-    window = Window()
-    for (side,) in chunks((file.size - file.data_start,), _WINDOW_BYTES):
-        file.verify(window, file.data_start + side.start, file.data_start + side.stop)
-        advance(side.stop - side.start)
+    _each(reads, sum(len(read.span) for read, _ in reads), work)

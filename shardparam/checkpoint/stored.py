@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from shardparam.base import allocation
 from shardparam.base.dtypes import NAMES, check_cast, float32
 from shardparam.checkpoint.catalog import Tensor, open_catalog
 from shardparam.init.initializer import Initializer, Site
@@ -46,7 +47,7 @@ class _View(Initializer):
         return tuple(stored)
 
     def make(self, site: Site, box: Box) -> np.ndarray:
-        out = np.empty(shape_of(box), site.dtype)
+        out = allocation.zeros(shape_of(box), site.dtype)
         gone = [dim for dim in range(len(self.box)) if dim not in self.dims]
         as_stored = out.reshape(out.shape + (1,) * len(gone)).transpose(np.argsort([*self.dims, *gone]))
         self.tensor.read(self.narrowed(box), as_stored)

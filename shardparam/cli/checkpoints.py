@@ -11,7 +11,8 @@ from shardparam.base.errors import CheckpointError
 from shardparam.base.text import size_text, table
 from shardparam.checkpoint import manifest, merging
 from shardparam.checkpoint.catalog import as_path, file_errors, open_catalog
-from shardparam.checkpoint.reading import verify_whole
+from shardparam.checkpoint.reading import check_blocks
+from shardparam.checkpoint.safetensors_file import BLOCK_BYTES
 
 
 @contextlib.contextmanager
@@ -68,7 +69,10 @@ def verify(args: argparse.Namespace) -> int:
         for file in catalog.files:
             try:
                 with file_errors(f"read {file.path}"):
-                    verify_whole(file, advance)
+                    blocks = sorted(file.unchecked)
+                    for first in range(0, len(blocks), 64):
+                        check_blocks((file, block) for block in blocks[first : first + 64])
+                        advance(len(blocks[first : first + 64]) * BLOCK_BYTES)
             except CheckpointError as error:
                 problems.append(str(error))
     if problems:

@@ -102,7 +102,7 @@ class Communicator(Group):
         out = np.array(array, order="C") if self.rank == root else np.empty(array.shape, array.dtype)
         if self.size > 1:
             edges = broadcast_edges([out.size], self.size, root)
-            self._plan(out.dtype, tuple(edges.ravel().tolist())).broadcast(_at(out), root)
+            self._plan(out.dtype, tuple(edges.ravel().tolist()), False).broadcast(_at(out), root)
         return out
 
     def _operand(self, x: Any, op: str, call: str) -> np.ndarray:

@@ -46,8 +46,11 @@ class Terms(NamedTuple):
 
 
 class Plan:
-    def __init__(self, group: Group, dtype: np.dtype, edges: Any) -> None:
-        """`edges[t]` says where each owner's share of tensor `t` starts, in elements, and where the last stops."""
+    def __init__(self, group: Group, dtype: np.dtype, edges: Any, in_cache: bool = True) -> None:
+        """`edges[t]` says where each owner's share of tensor `t` starts, in elements, and where the last stops.
+
+        A plan that only broadcasts need not work `in_cache`, and moves longer segments.
+        """
         from shardparam.comm import plan_kernels
 
         self._kernels, self.group, self.dtype = plan_kernels, group, dtype
@@ -56,10 +59,11 @@ class Plan:
         self._only_me, self._not_me = np.array([group.rank], np.int64), np.array(self._others, np.int64)
         edges = np.asarray(edges, np.int64).reshape(-1, group.size + 1) * dtype.itemsize
         shares = np.diff(edges)
-        pieces = -(-shares.max(axis=1) // self._stride)
+        longest_segment = self._stride * (1 if in_cache else 16)
+        pieces = -(-shares.max(axis=1) // longest_segment)
         tensors = np.repeat(np.arange(len(edges)), pieces)
-        skipped = (np.arange(len(tensors)) - np.repeat(np.cumsum(pieces) - pieces, pieces))[:, None] * self._stride
-        sizes = np.clip(shares[tensors] - skipped, 0, self._stride)
+        skipped = (np.arange(len(tensors)) - np.repeat(np.cumsum(pieces) - pieces, pieces))[:, None] * longest_segment
+        sizes = np.clip(shares[tensors] - skipped, 0, longest_segment)
         # Small segments come first, in rounds that they cannot overfill. Each large one is a round.
         longest, small = sizes.max(axis=1), min(self._stride // 2, LEAST_MESSAGE_BYTES)
         order = np.argsort(longest > small, kind="stable")

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from shardparam.base import ambient
+from shardparam.base import allocation, ambient
 from shardparam.base.dtypes import address
 from shardparam.base.errors import CollectiveError
 
@@ -43,6 +43,7 @@ class Transport(ABC):
         self.call = ""  # the collective under way, for messages
         self.failure: str | None = None  # set once messages may be out of step; no collective runs after that
         self.groups: dict[tuple[int, ...], Any] = {}  # communicators by their ranks
+        self.neighbours = tuple(range(size))  # the ranks on this rank's host
         self._scratch = np.empty(0, np.uint8)
 
     @abstractmethod
@@ -69,7 +70,7 @@ class Transport(ABC):
     def scratch(self, size: int) -> int:
         """The address of `size` bytes, good until the next call."""
         if len(self._scratch) < size + 64:
-            self._scratch = np.empty(size + 64, np.uint8)
+            self._scratch = allocation.zeros((size + 64,), np.dtype(np.uint8))
         return -(-address(self._scratch) // 64) * 64
 
     def scratch_array(self, at: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

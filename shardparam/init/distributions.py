@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from shardparam.base import allocation
 from shardparam.base.dtypes import FLOATS
 from shardparam.base.errors import WrongTypeError, check_number
 from shardparam.init.initializer import Seeded, Site
@@ -68,7 +69,7 @@ class Random(Seeded):
             peak = min(max(low, 0.0), high)
             reach = math.sqrt(peak * peak + 80)
             kind, low, high = sampling.UNIFORM_UNDER_BELL, max(low, -reach), min(high, reach)
-        out = np.empty(shape_of(box), site.dtype)
+        out = allocation.zeros(shape_of(box), site.dtype)
         sampling.sample(out, site.shape, box, site.key, kind, scale, offset, low, high)
         return out
 

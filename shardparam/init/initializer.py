@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from shardparam.base import allocation
 from shardparam.base.dtypes import FLOATS, as_array, check_cast
 from shardparam.base.errors import WrongTypeError, check_integer
 from shardparam.init.streams import mix
@@ -78,9 +79,10 @@ class Constant(Initializer):
                 raise ValueError(f"{dtype} cannot hold {self.value}; use a float dtype or another value")
 
     def make(self, site: Site, box: Box) -> np.ndarray:
-        if repr(self.value) in ("0", "0.0"):  # pages of zeros cost nothing until they are written
-            return np.zeros(shape_of(box), site.dtype)
-        return np.full(shape_of(box), self.value, site.dtype)
+        out = allocation.zeros(shape_of(box), site.dtype)
+        if repr(self.value) not in ("0", "0.0"):
+            out[...] = self.value
+        return out
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,7 @@ class PerShard(Seeded):
         if values.shape != shape:
             raise ValueError(f"PerShard's function returned shape {values.shape}; it must return slice_shape {shape}")
         check_cast(values.dtype, site.dtype, "the parameter")
-        return values.astype(site.dtype, order="C")
+        return allocation.copied(values, site.dtype)
 
 
 class FromArray(Initializer):
@@ -146,4 +148,4 @@ class FromArray(Initializer):
         check_cast(self.array.dtype, dtype, "the dtype")
 
     def make(self, site: Site, box: Box) -> np.ndarray:
-        return part(self.array, box).astype(site.dtype, order="C")
+        return allocation.copied(part(self.array, box), site.dtype)

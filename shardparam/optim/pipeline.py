@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardparam.base import threads
+from shardparam.base import allocation, threads
 from shardparam.base.dtypes import address
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.group import Details
@@ -30,7 +30,7 @@ class Task:
 
     @functools.cached_property
     def _held(self) -> np.ndarray:
-        return np.empty(self.elements, self.plan.dtype)
+        return allocation.zeros((self.elements,), self.plan.dtype)
 
     def held(self) -> np.ndarray:
         """Addresses that keep this rank's share of the reduced gradients until the norms are known."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from shardparam.base import allocation
 from shardparam.base.dtypes import read_only
 from shardparam.base.errors import check_flag
 from shardparam.parameters.gradient import frozen
@@ -54,7 +55,7 @@ def _prepare(schedule: Schedule, parameters: list[Parameter]) -> Written:
         buffers = []
         for p in (parameters[i] for i in bucket.indices):
             if p._buffer is None:
-                p._buffer = np.empty(p.slice_shape, p.dtype)
+                p._buffer = allocation.zeros(p.slice_shape, p.dtype)
             buffers.append(p._buffer)
         at = addresses(buffers)
         bucket.prepared = at, bucket.plan.mine(at), list(map(read_only, buffers))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from shardparam.base import allocation
 from shardparam.base.errors import CollectiveError
 from shardparam.base.text import name_ranks
 from shardparam.comm.group import Details
@@ -90,7 +91,7 @@ def _scatter(members: Members, variables: list[Variable]) -> None:
             array = recipe.array.astype(variable.dtype, copy=False)
             sends += [(peer, part(array, layout.slices(variable.shape, peer))) for peer in layout.partners(0)]
         if not variable.is_init:
-            variable._adopt(np.empty(variable.slice_shape, variable.dtype))
+            variable._adopt(allocation.zeros(variable.slice_shape, variable.dtype))
         if layout.replicas(rank)[0] == rank:
             receives.append((0, variable.data))
     move(members.world, sends, receives)
@@ -106,7 +107,7 @@ def _broadcast_plans(variables: list[Variable]) -> list[tuple[Plan, np.ndarray]]
         from shardparam.kernels.memory import addresses
 
         edges = broadcast_edges([array.nbytes for array in arrays], group.size, 0)
-        plans.append((Plan(group, np.dtype(np.uint8), edges), addresses(arrays)))
+        plans.append((Plan(group, np.dtype(np.uint8), edges, in_cache=False), addresses(arrays)))
     return plans
 
 

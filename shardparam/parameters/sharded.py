@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shardparam.base import ambient
+from shardparam.base import allocation, ambient
 from shardparam.base.dtypes import NAMES, as_array, check_cast, float64
 from shardparam.base.errors import WrongTypeError
 from shardparam.comm.world import world
@@ -61,7 +61,7 @@ class Sharded:
                 array = array.astype(ambient.current().default_dtype)
             self._shape, self._dtype = array.shape, array.dtype
             if layout is None:
-                self._data = np.array(array, order="C")
+                self._data = allocation.copied(array, array.dtype)
             else:
                 self._meta = MetaTensor(FromArray(array), array.shape, array.dtype)
         if layout is not None:
@@ -163,7 +163,7 @@ class Sharded:
         if self._gathered:
             refuse_inside_gathered(f"change {self._name!r}")
         if self._data is None:
-            self._adopt(values.astype(self._dtype, order="C"))
+            self._adopt(allocation.copied(values, self._dtype))
         else:
             np.copyto(self._data, values, casting="unsafe")
 
@@ -193,7 +193,7 @@ class Sharded:
         elif self._data is not None:
             self._write(part(given, self.slices))
         elif self._layout is None:
-            self._data, self._meta = given.astype(self._dtype, order="C"), None
+            self._data, self._meta = allocation.copied(given, self._dtype), None
         else:
             self._meta = MetaTensor(FromArray(given), self._shape, self._dtype)
 

@@ -93,6 +93,9 @@ case("save GPT-2 to disk", "targets", {"raw write": 1 / 1.2}, save_to_disk)
 case("load GPT-2", "targets", {"DCP": 2}, load, GPT2, 0)
 case("load GPT-2 under another layout", "targets", {"DCP": 2}, load, GPT2, 1)
 case("plain NumPy copy of GPT-2's size, on each rank", "sweep", {}, plain_copy)
-for _name, _shapes, _dtype in [("2,000 tensors of 64", [(64,)] * 2000, "float32"), ("one bfloat16 tensor of 100 M", [(10_007, 10_009)], "bfloat16")]:
+for _name, _shapes, _dtype in [
+    ("2,000 tensors of 64", [(64,)] * 2000, "float32"),
+    ("one bfloat16 tensor of 100 M", [(10_007, 10_009)], "bfloat16"),
+]:
     case(f"save {_name}", "sweep", {}, save, _shapes, _dtype)
     case(f"load {_name}", "sweep", {}, load, _shapes, 0, _dtype)

@@ -41,7 +41,10 @@ def many(count, shape):
 
 def per_shard():
     init, rng = sp.init.PerShard(lambda rng, shape: rng.standard_normal(shape, np.float32)), np.random.default_rng(0)
-    return {"ours": lambda: declare([(2048, 4096)], init=init)[0].init_data(), "NumPy": lambda: init.fn(rng, (2048, 4096))}
+    return {
+        "ours": lambda: declare([(2048, 4096)], init=init)[0].init_data(),
+        "NumPy": lambda: init.fn(rng, (2048, 4096)),
+    }
 
 
 case("normal init, 8192 x 8192", "targets", {"PyTorch": 2.5}, fill, "normal", (8192, 8192))

@@ -75,7 +75,10 @@ def broadcast(shapes):
 
 def step(shapes, name="AdamW", clip=None, dtype="float32"):
     (kind, options), (our_clip, their_clip) = OPTIMIZERS[name], CLIPS[clip]
-    ours, buckets = getattr(sp.optim, kind)(declare(shapes, dtype), 1e-3, grad_clip=our_clip, **options), Buckets(shapes, dtype)
+    ours, buckets = (
+        getattr(sp.optim, kind)(declare(shapes, dtype), 1e-3, grad_clip=our_clip, **options),
+        Buckets(shapes, dtype),
+    )
     params = [torch.nn.Parameter(torch.full_like(view, 0.5)) for view in buckets.views]
     theirs = getattr(torch.optim, kind)(params, 1e-3, fused=True, **options)
     for p, view in zip(params, buckets.views):

@@ -14,7 +14,9 @@ import shardparam as sp
 
 def fully_sharded(layers=8, width=2048, batch=32):
     mesh, x = sp.Mesh(dp=-1), np.random.default_rng(COMM.rank).standard_normal((batch, width), np.float32)
-    ours = sp.optim.AdamW(declare([(width, width)] * layers, layout=lambda _: mesh.layout("dp", None), init="xavier_normal"))
+    ours = sp.optim.AdamW(
+        declare([(width, width)] * layers, layout=lambda _: mesh.layout("dp", None), init="xavier_normal")
+    )
     units = [sp.ParameterTuple([p]) for p in ours.params]
 
     def our_step():

@@ -1,1 +1,1 @@
-startup=memory=commands=simulated=growth=traffic=None
+startup = memory = commands = simulated = growth = traffic = None

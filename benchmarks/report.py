@@ -7,7 +7,9 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 
 def duration(seconds):
-    scale, unit = next((s, u) for s, u in [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")] if seconds >= s or u == "ns")
+    scale, unit = next(
+        (s, u) for s, u in [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")] if seconds >= s or u == "ns"
+    )
     return f"{float(f'{seconds / scale:.3g}'):g} {unit}"
 
 
@@ -24,8 +26,13 @@ def missed(row):
 def cells(row):
     if "seconds" not in row:
         return [row["name"], row["found"], row["limit"] + " **missed**" * missed(row)]
-    peers = "; ".join(f"{peer} {duration(row['seconds'][peer])}, **{ratio:.{1 if ratio > 3 else 2}f}x**" for peer, ratio, _ in ratios(row))
-    targets = "; ".join(f"{target:.2g}x" + " **missed**" * (ratio < target) for _, ratio, target in ratios(row) if target)
+    peers = "; ".join(
+        f"{peer} {duration(row['seconds'][peer])}, **{ratio:.{1 if ratio > 3 else 2}f}x**"
+        for peer, ratio, _ in ratios(row)
+    )
+    targets = "; ".join(
+        f"{target:.2g}x" + " **missed**" * (ratio < target) for _, ratio, target in ratios(row) if target
+    )
     return [row["name"], duration(row["seconds"]["ours"]), peers, targets]
 
 
@@ -35,7 +42,11 @@ def line(row):
 
 
 def table(rows):
-    header = ["work", "shardparam", "peer, and its time over ours", "target"] if "seconds" in rows[0] else ["what", "measured", "limit"]
+    header = (
+        ["work", "shardparam", "peer, and its time over ours", "target"]
+        if "seconds" in rows[0]
+        else ["what", "measured", "limit"]
+    )
     columns = [column for column in zip(header, *map(cells, rows)) if any(column[1:])]
     head, *body = zip(*columns)
     return "\n".join("| " + " | ".join(row) + " |" for row in [head, ["---"] * len(head), *body])
@@ -47,7 +58,12 @@ def plot(rows):
     matplotlib.use("svg")
     from matplotlib import pyplot, ticker
 
-    bars = [(f"{row['name']} / {peer}", ratio, target) for row in rows for peer, ratio, target in ratios(row) if target and target >= 1]
+    bars = [
+        (f"{row['name']} / {peer}", ratio, target)
+        for row in rows
+        for peer, ratio, target in ratios(row)
+        if target and target >= 1
+    ]
     names, found, targets = zip(*reversed(bars))
     with pyplot.rc_context({"svg.fonttype": "none", "svg.hashsalt": "shardparam", "font.size": 9}):
         figure, axes = pyplot.subplots(figsize=(9, 0.3 * len(bars) + 0.8), layout="constrained")
@@ -56,7 +72,12 @@ def plot(rows):
         axes.scatter(targets, names, marker="|", s=220, color="black", label="target", zorder=3)
         for name, ratio, target in bars:
             axes.text(max(ratio, target) * 1.04, name, f"{ratio:.1f}x", va="center")
-        axes.set(xscale="log", xlim=(0.95, max(found) * 1.4), xlabel="the peer's time over shardparam's", xticks=[1, 2, 3, 5, 10, 20])
+        axes.set(
+            xscale="log",
+            xlim=(0.95, max(found) * 1.4),
+            xlabel="the peer's time over shardparam's",
+            xticks=[1, 2, 3, 5, 10, 20],
+        )
         axes.xaxis.set(major_formatter=ticker.FormatStrFormatter("%gx"), minor_formatter=ticker.NullFormatter())
         axes.legend(loc="lower right")
         figure.savefig(DOCS / "performance.svg", metadata={"Date": None})
@@ -67,7 +88,12 @@ def write_docs(sections):
     page = DOCS / "performance.md"
     text = page.read_text()
     for name, rows in sections.items():
-        text = re.sub(rf"(<!-- {name} -->\n).*?(<!-- end -->)", lambda m, rows=rows: f"{m[1]}{table(rows)}\n{m[2]}", text, flags=re.S)
+        text = re.sub(
+            rf"(<!-- {name} -->\n).*?(<!-- end -->)",
+            lambda m, rows=rows: f"{m[1]}{table(rows)}\n{m[2]}",
+            text,
+            flags=re.S,
+        )
     page.write_text(text)
     if "targets" in sections:
         plot(sections["targets"])

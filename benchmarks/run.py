@@ -39,7 +39,12 @@ def over_tcp(pattern):
 def on_open_mpi(pattern):
     venv = HERE.parent / ".venv-openmpi"
     mpi = installation.Installation("Open MPI", "", "", str(venv / "bin" / "mpiexec"))
-    return job(installation.launch_command(mpi, 2), "openmpi", pattern, env={"MPI4PY_LIBMPI": str(venv / "lib" / "libmpi.so.40")})
+    return job(
+        installation.launch_command(mpi, 2),
+        "openmpi",
+        pattern,
+        env={"MPI4PY_LIBMPI": str(venv / "lib" / "libmpi.so.40")},
+    )
 
 
 SECTIONS = {

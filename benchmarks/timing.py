@@ -16,7 +16,20 @@ COMM = MPI.COMM_WORLD
 CASES: list["Case"] = []
 TORCH = {"float32": torch.float32, "float64": torch.float64, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
-_BLOCK = [(768,), (768,), (768, 2304), (2304,), (768, 768), (768,), (768,), (768,), (768, 3072), (3072,), (3072, 768), (768,)]
+_BLOCK = [
+    (768,),
+    (768,),
+    (768, 2304),
+    (2304,),
+    (768, 768),
+    (768,),
+    (768,),
+    (768,),
+    (768, 3072),
+    (3072,),
+    (3072, 768),
+    (768,),
+]
 GPT2 = [(50257, 768), (1024, 768), *_BLOCK * 12, (768,), (768,)]
 
 
@@ -33,7 +46,8 @@ def case(name, suites, targets, build, *args, **options):
 
 def declare(shapes, dtype="float32", layout=lambda shape: None, init="normal"):
     return sp.ParameterTuple(
-        sp.Parameter(sp.initializer(init, shape, dtype), f"p{i}", layout=layout(shape)) for i, shape in enumerate(shapes)
+        sp.Parameter(sp.initializer(init, shape, dtype), f"p{i}", layout=layout(shape))
+        for i, shape in enumerate(shapes)
     )
 
 

@@ -1,7 +1,7 @@
 """Fine-tune a PyTorch language model on a text file, with shardparam in place of DDP and its optimizer.
 
-    pip install torch transformers
-    shardparam run -n 2 examples/finetune_torch.py --text README.md --out tuned
+pip install torch transformers
+shardparam run -n 2 examples/finetune_torch.py --text README.md --out tuned
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Fully sharded training (ZeRO-3): a layer is whole only while it is used.
 
-    shardparam run -n 3 examples/fully_sharded.py
+shardparam run -n 3 examples/fully_sharded.py
 """
 
 import numpy as np

@@ -1,7 +1,7 @@
 """Generate text with real GPT-2 weights, tensor-parallel in NumPy. Each rank reads only its own slices.
 
-    pip install huggingface_hub tokenizers
-    shardparam run -n 2 examples/gpt2_generate.py --prompt "The capital of France is"
+pip install huggingface_hub tokenizers
+shardparam run -n 2 examples/gpt2_generate.py --prompt "The capital of France is"
 """
 
 import argparse
@@ -89,7 +89,9 @@ def main():
     args = parser.parse_args()
     folder = Path(args.model)
     if not folder.is_dir():
-        folder = Path(snapshot_download(args.model, allow_patterns=["config.json", "tokenizer.json", "model.safetensors"]))
+        folder = Path(
+            snapshot_download(args.model, allow_patterns=["config.json", "tokenizer.json", "model.safetensors"])
+        )
     model, tokenizer = GPT2(folder), Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokens = tokenizer.encode(args.prompt).ids
     if not 0 < len(tokens) <= model.config["n_positions"] - args.tokens:

@@ -1,6 +1,6 @@
 """Gradients from `jax.grad`, assigned as they are. Needs `pip install jax`.
 
-    shardparam run -n 2 examples/jax_gradients.py
+shardparam run -n 2 examples/jax_gradients.py
 """
 
 import jax

@@ -1,6 +1,6 @@
 """`layerwise_parallel`: every rank owns its copy, here the head for its own task on a shared body.
 
-    shardparam run -n 3 examples/layerwise.py
+shardparam run -n 3 examples/layerwise.py
 """
 
 import numpy as np

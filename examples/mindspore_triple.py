@@ -1,6 +1,6 @@
 """MindSpore's `[dev_mat, tensor_map, slice_shape]`, with a seed per shard.
 
-    shardparam run -n 4 examples/mindspore_triple.py
+shardparam run -n 4 examples/mindspore_triple.py
 """
 
 import shardparam as sp

@@ -16,7 +16,7 @@ from shardparam.base.errors import CheckpointError, WrongTypeError
 from shardparam.checkpoint import folder, manifest
 from shardparam.checkpoint.manifest import Manifest
 from shardparam.checkpoint.reading import Piece, StoredFile, plan_reads, run_reads
-from shardparam.checkpoint.safetensors_file import SHARDING_KEY, Entry
+from shardparam.checkpoint.safetensors_file import SHARDING_KEY, Entry, is_absurd
 from shardparam.layout.boxes import Box, Shape, whole
 
 _NUMBERED = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)")
@@ -153,7 +153,7 @@ def _tensor(name: str, pieces: list[tuple[Piece, Box]]) -> Tensor:
     if len(pieces) > 1 or shape != first.shape:
         shape = tuple(max(side.stop for side in sides) for sides in zip(*(box for _, box in pieces)))
         alike = all(piece.dtype == first.dtype and len(piece.shape) == len(first.shape) for piece, _ in pieces)
-        if not alike or sum(_signature(box) for _, box in pieces) != _signature(whole(shape)):
+        if not alike or is_absurd(shape) or sum(_signature(box) for _, box in pieces) != _signature(whole(shape)):
             where = ", ".join(piece.file.path for piece, _ in pieces[:4])
             raise CheckpointError(
                 f"the pieces of {name!r} in {where} {'overlap or leave gaps' if alike else 'differ in dtype or dims'}; "

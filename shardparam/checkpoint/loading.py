@@ -41,7 +41,9 @@ def _reads_for(catalog: Catalog, key: str, v: Variable) -> list[Read] | None:
     return list(plan_reads(tensor.pieces, box))
 
 
-def _blocks_to_check(world: Group, catalog: Catalog, reads: list[tuple[Read, np.ndarray]]) -> list[tuple[StoredFile, int]]:
+def _blocks_to_check(
+    world: Group, catalog: Catalog, reads: list[tuple[Read, np.ndarray]]
+) -> list[tuple[StoredFile, int]]:
     """Collective over each host's ranks, which see the same bytes: those that need a block take turns to check it."""
     sizes = [len(file.unchecked) for file in catalog.files]
     starts = np.cumsum([0, *sizes])

@@ -44,6 +44,11 @@ class Checksums(NamedTuple):
     blocks: list[str]
 
 
+def is_absurd(shape: Shape) -> bool:
+    """Whether NumPy would refuse the shape, as it does even for an empty array."""
+    return len(shape) > 32 or math.prod(filter(None, shape)) >= 1 << 58
+
+
 def read_header(path: str) -> tuple[list[Entry], dict[str, str]]:
     """The tensors in the order of their bytes, and the metadata. The library has checked that they tile the file."""
     from safetensors import SafetensorError, safe_open
@@ -61,7 +66,7 @@ def read_header(path: str) -> tuple[list[Entry], dict[str, str]]:
     for name, code, shape in described:
         if code not in _DTYPES:
             raise CheckpointError(f"{path}: {name!r} has the dtype {code}, which NumPy cannot hold")
-        if len(shape) > 32 or math.prod(filter(None, shape)) >> 59:
+        if is_absurd(shape):
             raise CheckpointError(f"{path}: {name!r} has the absurd shape {shape}")
     return [Entry(name, _DTYPES[code], shape) for name, code, shape in described], metadata
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from shardparam.base.errors import CheckpointError
-from shardparam.base.text import size_text, table
+from shardparam.base.text import counted, size_text, table
 from shardparam.checkpoint import manifest, merging
 from shardparam.checkpoint.catalog import as_path, file_errors, open_catalog
 from shardparam.checkpoint.reading import check_blocks
@@ -31,7 +31,7 @@ def _progress(label: str, total: int) -> Iterator[Callable[[int], object]]:
 
 def inspect(args: argparse.Namespace) -> int:
     catalog = open_catalog(args.path)
-    record, tensors = catalog.manifest, catalog.tensors.values()
+    record, tensors = catalog.manifest, [catalog.tensors[name] for name in sorted(catalog.tensors)]
     total = sum(tensor.entry.nbytes for tensor in tensors)
     if args.json:
         state = set(record.state if record else ())
@@ -54,10 +54,12 @@ def inspect(args: argparse.Namespace) -> int:
     rows = [[t.name, t.dtype.name, str(t.shape), str(len(t.pieces)), size_text(t.entry.nbytes)] for t in tensors]
     print(table([["name", "dtype", "shape", "pieces", "size"], *rows], right=2))
     values = sum(math.prod(tensor.shape) for tensor in tensors)
-    print(f"{len(rows):,} tensors, {values:,} values, {size_text(total)} in {len(catalog.files)} file(s)")
+    print(
+        f"{counted(len(rows), 'tensor')}, {values:,} values, {size_text(total)} in {counted(len(catalog.files), 'file')}"
+    )
     if record:
         print(
-            f"checkpoint version {manifest.VERSION}, saved by {record.ranks} rank(s), extra: {json.dumps(record.extra)}"
+            f"checkpoint version {manifest.VERSION}, saved by {counted(record.ranks, 'rank')}, extra: {json.dumps(record.extra)}"
         )
     return 0
 
@@ -78,7 +80,7 @@ def verify(args: argparse.Namespace) -> int:
     if problems:
         raise CheckpointError("\n".join(problems))
     checked = "checksums match" if catalog.manifest else "headers are sound; these files carry no checksums"
-    print(f"ok: {len(catalog.tensors):,} tensors, {size_text(total)}; {checked}")
+    print(f"ok: {counted(len(catalog.tensors), 'tensor')}, {size_text(total)}; {checked}")
     return 0
 
 
@@ -88,7 +90,7 @@ def merge(args: argparse.Namespace) -> int:
     total = sum(tensor.entry.nbytes for tensor in tensors)
     with _progress("merging", total) as advance:
         merging.merge(tensors, as_path(args.out), args.max_shard_size, advance)
-    print(f"wrote {len(tensors):,} tensors, {size_text(total)}, to {args.out}")
+    print(f"wrote {counted(len(tensors), 'tensor')}, {size_text(total)}, to {args.out}")
     if left_out := len(catalog.tensors) - len(tensors):
-        print(f"left out {left_out:,} tensors of optimizer state; --with-optimizer includes them")
+        print(f"left out {counted(left_out, 'tensor')} of optimizer state; --with-optimizer includes them")
     return 0

@@ -205,7 +205,9 @@ class _Simulation:
             while not self.over.wait(seconds):
                 running = self.running
                 if running and turns == self.turns and any(rank.awaited for rank in self.ranks):
-                    sys.stderr.write(f"shardparam: simulated ranks wait for rank {running.rank}, at {running.present_line()}\n")
+                    sys.stderr.write(
+                        f"shardparam: simulated ranks wait for rank {running.rank}, at {running.present_line()}\n"
+                    )
                 turns = self.turns
         except KeyboardInterrupt as interrupt:
             self.error = interrupt  # the running rank stops at its next collective

@@ -115,7 +115,7 @@ class _Gathering:
         for round in plan.rounds:
             plan.reduce(round, total.at, terms)
         sends, receives = [], []
-        for k in np.flatnonzero(~split):
+        for k in np.flatnonzero(~split).tolist():
             flat, edges = means[k].reshape(-1), self.reducer.routes[total.bucket.indices[k]].edges
             for j in set(range(self.group.size)) - {self.group.rank}:
                 sends.append((j, flat[edges[self.group.rank] : edges[self.group.rank + 1]]))

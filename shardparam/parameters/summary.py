@@ -5,7 +5,7 @@ from typing import Any
 
 from shardparam.base.dtypes import FLOATS
 from shardparam.base.errors import WrongTypeError
-from shardparam.base.text import size_text, table
+from shardparam.base.text import counted, size_text, table
 from shardparam.layout.layout import Layout
 from shardparam.layout.shares import share_layout
 from shardparam.parameters.members import Members
@@ -51,7 +51,7 @@ def summarize(members: Members, optimizer: Any) -> Summary:
     rows.append(["per rank", "", "", "", "", *map(size_text, totals)])
     values = sum(math.prod(v.shape) for v in members.variables)
     summary = Summary(
-        f"{table(rows, right=3)}\n{values:,} values on {ranks:,} rank{'s' * (ranks > 1)}: "
+        f"{table(rows, right=3)}\n{values:,} values on {counted(ranks, 'rank')}: "
         f"at most {size_text(sum(totals))} per rank"
     )
     summary.parameter_bytes, summary.gradient_bytes, summary.state_bytes = totals

@@ -9,7 +9,10 @@ import shardparam as sp
 def test_names_belong_to_the_helper():
     for _ in range(2):
         helper = sp.LayerHelper("fc", "linear")
-        made = [helper.create_parameter(attr, (2, 3), is_bias=bias) for attr, bias in [(None, False), (True, True), ("own", False), (None, False)]]
+        made = [
+            helper.create_parameter(attr, (2, 3), is_bias=bias)
+            for attr, bias in [(None, False), (True, True), ("own", False), (None, False)]
+        ]
         assert [p.name for p in helper.parameters] == ["fc.w_0", "fc.b_0", "own", "fc.w_1"]
         assert not any(p.is_init for p in made)
     assert helper.create_parameter(False, (2,)) is helper.create_parameter([], (2,)) is None

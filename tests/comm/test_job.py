@@ -61,7 +61,9 @@ def test_failures_before_the_world_and_on_all_ranks_are_told_once(how, code, cau
 
 
 def test_run_ends_a_job_that_waits_in_its_own_mpi_call(tmp_path):
-    path = jobs.script(tmp_path, "from mpi4py import MPI\nif MPI.COMM_WORLD.rank: sys.exit(3)\nMPI.COMM_WORLD.Barrier()")
+    path = jobs.script(
+        tmp_path, "from mpi4py import MPI\nif MPI.COMM_WORLD.rank: sys.exit(3)\nMPI.COMM_WORLD.Barrier()"
+    )
     outcome = jobs.run(jobs.launch("run", 2, path), timeout=60)
     assert_ended(outcome, path)
     assert outcome.status == 3 and "rank 1 exited with 3" in outcome.err
@@ -138,7 +140,9 @@ def test_a_process_that_simulates_can_start_a_job_and_a_rank_can_have_children(t
         "rank.py",
     )
     command = list(map(str, jobs.launch("mpirun", 2, rank)))
-    parent = f"import subprocess\nsp.simulate(lambda: sp.world().barrier(), ranks=2)\nsubprocess.run({command}, check=True)"
+    parent = (
+        f"import subprocess\nsp.simulate(lambda: sp.world().barrier(), ranks=2)\nsubprocess.run({command}, check=True)"
+    )
     assert jobs.passes([sys.executable, jobs.script(tmp_path, parent)]) == "child 1\n"
 
 

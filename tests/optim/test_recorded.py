@@ -10,7 +10,9 @@ TRAINING, SPARSE, AVERAGE = map(recorded, ["paddle_training", "paddle_sparse", "
 
 
 def build(spec):
-    return getattr(sp, spec["type"])(**{k: v for k, v in spec.items() if k != "type"}) if isinstance(spec, dict) else spec
+    return (
+        getattr(sp, spec["type"])(**{k: v for k, v in spec.items() if k != "type"}) if isinstance(spec, dict) else spec
+    )
 
 
 def optimizer_for(case, params):
@@ -39,7 +41,9 @@ def test_training(case, chunking):
         placed = {"w": layout, "u": layouts[k - 2], "b": mesh.layout("tp") if k % 2 else None}
         for name, value in TRAINING["initial"].items():
             options = {key: build(spec) for key, spec in case["param_attrs"].get(name, {}).items()}
-            helper.create_parameter(sp.ParamAttr(name, value, layout=placed[name], **options), np.shape(value), case["dtype"])
+            helper.create_parameter(
+                sp.ParamAttr(name, value, layout=placed[name], **options), np.shape(value), case["dtype"]
+            )
         optimizer = optimizer_for(case, helper.parameters)
         for step, (gradients, expected) in enumerate(zip(TRAINING["gradients"], case["values_after_step"])):
             for p in optimizer.params:
@@ -62,7 +66,9 @@ def test_sparse(case, chunking):
         replicas = layout.replicas(sp.world().rank) if layout else range(sp.world().size)
         mine = slice(replicas.index(sp.world().rank), None, len(replicas))  # replicas have different rows
         for gradient, expected in zip(SPARSE["gradients"], case["values_after_step"]):
-            p.grad = sp.SelectedRows(gradient["rows"][mine], np.array(gradient["values"])[mine, p.slices[1]] * len(replicas))
+            p.grad = sp.SelectedRows(
+                gradient["rows"][mine], np.array(gradient["values"])[mine, p.slices[1]] * len(replicas)
+            )
             optimizer.step()
             close(p.data, np.array(expected)[p.slices])
 

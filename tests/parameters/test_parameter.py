@@ -178,7 +178,10 @@ def test_a_variables_dtype_and_type_follow_its_data():
         (lambda: sp.Parameter(np.ones(2, complex), "w"), "'w': dtype complex128"),
         (lambda: sp.Parameter(np.arange(2), "w").set_parameter_data([0.5, 1]), "'w' is int64"),
         (lambda: lazy().clone("m", np.ones(2)), "cannot clone 'w'"),
-        *((lambda prefix=prefix: lazy().clone(prefix), "cannot clone 'w'") for prefix in ("", ".a", "a-b", "a\n", "é", 1)),
+        *(
+            (lambda prefix=prefix: lazy().clone(prefix), "cannot clone 'w'")
+            for prefix in ("", ".a", "a-b", "a\n", "é", 1)
+        ),
     ],
 )
 def test_bad_arguments_name_the_parameter(make, message):

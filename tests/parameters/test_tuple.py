@@ -63,7 +63,9 @@ def test_broadcast_follows_the_layouts_in_place(chunking):
     params.broadcast()
     params.check_replicas()
     for p, array in zip(params, arrays):
-        assert array.ravel().tolist() == [n + (p.layout.replicas(rank)[0] if p.layout else 0) for n in range(array.size)]
+        assert array.ravel().tolist() == [
+            n + (p.layout.replicas(rank)[0] if p.layout else 0) for n in range(array.size)
+        ]
 
 
 def test_summary_of_a_model_that_fits_no_machine():

@@ -1,0 +1,63 @@
+"""Real models from Hugging Face."""
+
+import jobs
+import numpy as np
+import pytest
+from expect import same_bits
+from safetensors.numpy import load_file
+
+pytestmark = pytest.mark.models
+EXAMPLES = jobs.ROOT / "examples"
+
+
+@pytest.mark.parametrize("model", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_in_through_a_mesh_and_out_bit_for_bit(model, tmp_path):
+    from huggingface_hub import snapshot_download
+
+    folder = snapshot_download(model, allow_patterns=["config.json", "model.safetensors"])
+    code = """
+        mesh = sp.Mesh(dp=2, tp=2)
+        axes = [None, None, "dp", "tp"]
+        params = [
+            sp.Parameter(sp.initializer(0, t.shape, t.dtype), name, layout=mesh.layout(*axes[4 - t.ndim:]))
+            for name, t in sp.open_checkpoint(sys.argv[1]).items()
+        ]
+        sp.load(sys.argv[1], params)
+        sp.save(sys.argv[2], params)
+        """
+    jobs.passes(jobs.launch("run", 4, jobs.script(tmp_path, code), folder, tmp_path / "c"))
+    jobs.passes(jobs.cli("merge", tmp_path / "c", tmp_path / "out.safetensors"))
+    original, merged = load_file(f"{folder}/model.safetensors"), load_file(tmp_path / "out.safetensors")
+    assert merged.keys() == original.keys()
+    for name, tensor in original.items():
+        same_bits(merged[name], tensor)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+def test_gpt2_matches_transformers(ranks, tmp_path):
+    import transformers
+
+    name, prompt = "openai-community/gpt2", "The capital of France is"
+    words = ["--prompt", prompt, "--tokens", 5, "--logits", tmp_path / "logits.npy"]
+    out = jobs.passes(jobs.launch("run", ranks, EXAMPLES / "gpt2_generate.py", *words))
+    model, tokenizer = (
+        kind.from_pretrained(name) for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
+    )
+    tokens = tokenizer(prompt, return_tensors="pt")
+    assert np.abs(np.load(tmp_path / "logits.npy") - model(**tokens).logits[0].detach().numpy()).max() < 1e-3
+    assert out.strip() == tokenizer.decode(model.generate(**tokens, max_new_tokens=5, do_sample=False)[0]).strip()
+
+
+def test_fine_tuning_exports_a_better_model(tmp_path):
+    import transformers
+
+    text = "Each rank holds a slice, and every slice has its replicas. " * 20
+    (tmp_path / "text").write_text(text)
+    words = ["--text", tmp_path / "text", "--out", tmp_path / "out", "--steps", 4, "--batch", 3, "--length", 12]
+    jobs.passes(jobs.launch("run", 2, EXAMPLES / "finetune_torch.py", *words), timeout=600)
+    tokens = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(text, return_tensors="pt").input_ids[:, :12]
+    before, after = (
+        transformers.AutoModelForCausalLM.from_pretrained(name)(tokens, labels=tokens).loss.item()
+        for name in ("distilbert/distilgpt2", tmp_path / "out")
+    )
+    assert after < before - 1

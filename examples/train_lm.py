@@ -50,7 +50,7 @@ class Model:
             self.down.grad, self.down_bias.grad = h.T @ d_logits, d_logits.sum(axis=0)
             self.up.grad, self.up_bias.grad = x.T @ d_h, d_h.sum(axis=0)
             self.embedding.grad = sp.SelectedRows(contexts, (d_h @ self.up.data.T).reshape(-1, CONTEXT, WIDTH))
-        return -float(log_p[targets].sum(dtype=np.float64))
+        return abs(float(log_p[targets].sum(dtype=np.float64)))
 
     def sample(self, start, length):
         rng, written = np.random.default_rng(0), list(start)

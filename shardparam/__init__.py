@@ -8,7 +8,7 @@ from shardparam.attributes.layer_helper import LayerHelper, set_global_initializ
 from shardparam.attributes.param_attr import ParamAttr, WeightNormParamAttr
 from shardparam.attributes.weight_norm import WeightNorm
 from shardparam.base.ambient import get_default_dtype, set_default_dtype, set_seed
-from shardparam.base.dtypes import bfloat16
+from shardparam.base.dtypes import named as _named
 from shardparam.base.errors import CheckpointError, CollectiveError
 from shardparam.checkpoint.catalog import checkpoint_exists
 from shardparam.checkpoint.loading import load
@@ -70,5 +70,12 @@ __all__ = [
     "use_communicator",
     "world",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "bfloat16":  # made when first asked for
+        return _named(name)
+    raise AttributeError(f"module 'shardparam' has no attribute {name!r}")
+
 
 _job.guard_if_launched()

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from shardparam.base.dtypes import address, as_array, bfloat16, read_only
+from shardparam.base.dtypes import NAMES, address, as_array, read_only
 from shardparam.base.errors import WrongTypeError
 from shardparam.init.meta import initializer
 from shardparam.layout.layout import Layout
@@ -20,7 +20,7 @@ def _to_torch(array: np.ndarray) -> Any:
 
     return (
         torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        if array.dtype == bfloat16
+        if NAMES[array.dtype] == "bfloat16"
         else torch.from_numpy(array)
     )
 

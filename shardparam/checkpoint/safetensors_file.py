@@ -9,21 +9,20 @@ import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 import xxhash
 
-from shardparam.base.dtypes import NAMES, bfloat16
+from shardparam.base.dtypes import NAMES, named
 from shardparam.base.errors import CheckpointError
 from shardparam.layout.boxes import Shape
 
 BLOCK_BYTES = 1 << 20
 SHARDING_KEY = "DCP_SHARDING_INFO"  # PyTorch's record of where each piece lies in its tensor
 
-CODES = {d: {"f": "F", "i": "I", "u": "U"}[d.kind] + str(8 * d.itemsize) for d in NAMES if d.kind in "fiu"}
-CODES |= {bfloat16: "BF16", np.dtype(bool): "BOOL", np.dtype(np.complex64): "C64"}
-CODES |= {np.dtype(ml_dtypes.float8_e4m3fn): "F8_E4M3", np.dtype(ml_dtypes.float8_e5m2): "F8_E5M2"}
-_DTYPES = {code: dtype for dtype, code in CODES.items()}
+_CODES = {f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+_CODES |= {"float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64", "bool": "BOOL"}
+_CODES |= {"complex64": "C64", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
+_DTYPES = {code: name for name, code in _CODES.items()}
 
 
 class Entry(NamedTuple):
@@ -68,7 +67,7 @@ def read_header(path: str) -> tuple[list[Entry], dict[str, str]]:
             raise CheckpointError(f"{path}: {name!r} has the dtype {code}, which NumPy cannot hold")
         if is_absurd(shape):
             raise CheckpointError(f"{path}: {name!r} has the absurd shape {shape}")
-    return [Entry(name, _DTYPES[code], shape) for name, code, shape in described], metadata
+    return [Entry(name, named(_DTYPES[code]), shape) for name, code, shape in described], metadata
 
 
 def in_file_order(entries: Iterable[Entry]) -> list[Entry]:
@@ -84,7 +83,7 @@ def write_file(path: str, entries: list[Entry], metadata: dict[str, str], arrays
         if entry.name in header:
             raise CheckpointError(f"cannot store a tensor under the name {entry.name!r}, which is taken; rename it")
         header[entry.name] = {
-            "dtype": CODES[entry.dtype],
+            "dtype": _CODES[NAMES.get(entry.dtype) or entry.dtype.name],
             "shape": entry.shape,
             "data_offsets": (total, total := total + entry.nbytes),
         }

@@ -53,14 +53,11 @@ def inspect(args: argparse.Namespace) -> int:
         return 0
     rows = [[t.name, t.dtype.name, str(t.shape), str(len(t.pieces)), size_text(t.entry.nbytes)] for t in tensors]
     print(table([["name", "dtype", "shape", "pieces", "size"], *rows], right=2))
-    values = sum(math.prod(tensor.shape) for tensor in tensors)
-    print(
-        f"{counted(len(rows), 'tensor')}, {values:,} values, {size_text(total)} in {counted(len(catalog.files), 'file')}"
-    )
+    values, files_text = sum(math.prod(tensor.shape) for tensor in tensors), counted(len(catalog.files), "file")
+    print(f"{counted(len(rows), 'tensor')}, {values:,} values, {size_text(total)} in {files_text}")
     if record:
-        print(
-            f"checkpoint version {manifest.VERSION}, saved by {counted(record.ranks, 'rank')}, extra: {json.dumps(record.extra)}"
-        )
+        ranks = counted(record.ranks, "rank")
+        print(f"checkpoint version {manifest.VERSION}, saved by {ranks}, extra: {json.dumps(record.extra)}")
     return 0
 
 

@@ -95,9 +95,13 @@ def abort(what: str, status: int, show: Callable[[], Any]) -> NoReturn:
     finally:
         if comm and (launch is None or launch.size in (None, comm.size)):
             comm.Abort(status)
+        if launch and "PMI_FD" in os.environ:
+            # MPICH's launcher overlooks the exit status of a rank that never joined. This is how MPI_Abort tells it.
+            with contextlib.suppress(OSError):
+                os.write(int(os.environ["PMI_FD"]), b"cmd=abort exitcode=%d\n" % status)
+                time.sleep(2)
         if launch and launch.launcher.startswith("a PMI "):
-            # MPICH's launcher overlooks an exit status from a rank that never joined, but not a signal.
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), signal.SIGKILL)  # no launcher overlooks a signal
         os._exit(status)
 
 

@@ -10,12 +10,10 @@ import llvmlite.binding
 import numba
 import numpy as np
 
-from shardparam.base.dtypes import bfloat16, float16
-
 # No fastmath: the bits of every result must not depend on the CPU.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 # Numba takes no 16-bit floats, so kernels see their bits, told apart by the sign of the integer type.
-_SEEN_AS = {float16: np.dtype(np.int16), bfloat16: np.dtype(np.uint16)}
+_SEEN_AS = {"float16": np.int16, "bfloat16": np.uint16}
 
 inline: Callable[[Callable[..., Any]], Any] = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
 helper: Callable[[Callable[..., Any]], Any] = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
@@ -55,4 +53,4 @@ class Kernel:
             compiled = numba.njit(cache=True, **_OPTIONS)(variant)
         except RuntimeError:  # neither the install nor the home folder can be written
             compiled = numba.njit(**_OPTIONS)(variant)
-        return self._compiled.setdefault(dtype, (compiled, np.empty(0, _SEEN_AS.get(dtype, dtype))))
+        return self._compiled.setdefault(dtype, (compiled, np.empty(0, _SEEN_AS.get(dtype.name, dtype))))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardparam.base import allocation, ambient
-from shardparam.base.dtypes import NAMES, as_array, check_cast, float64
+from shardparam.base.dtypes import NAMES, as_array, as_dtype, check_cast, float64
 from shardparam.base.errors import WrongTypeError
 from shardparam.comm.world import world
 from shardparam.init.initializer import FromArray, Initializer, Site
@@ -54,7 +54,7 @@ class Sharded:
 
     def _declare(self, value: Any, layout: Any) -> None:
         if isinstance(value, MetaTensor):
-            self._meta, self._shape, self._dtype = value, value.shape, value.dtype
+            self._meta, self._shape, self._dtype = value, value.shape, as_dtype(value.dtype, repr(self._name))
         else:
             array = self._global_array(value)
             if array.dtype == float64 and isinstance(value, float | list | tuple) and not isinstance(value, np.generic):

@@ -80,7 +80,7 @@ def test_a_slow_rank_is_reported_and_not_killed(monkeypatch, capsys):
 
 def test_importing_and_simulating_load_neither_mpi_nor_numba():
     code = "import sys, shardparam as sp; sp.simulate(lambda: sp.world().barrier(), ranks=2); sp.world(); "
-    code += "print({'mpi4py.MPI', 'numba', 'torch'} & set(sys.modules))"
+    code += "print({'mpi4py.MPI', 'numba', 'torch', 'ml_dtypes'} & set(sys.modules))"
     assert jobs.passes([sys.executable, "-c", code]) == "set()\n"
 
 

@@ -7,7 +7,8 @@ import tempfile
 
 import torch
 import torch.distributed.checkpoint as dcp
-from timing import COMM, GPT2, TORCH, case, declare
+from gpt2 import GPT2
+from timing import COMM, TORCH, case, declare
 from torch.distributed.tensor import Shard, init_device_mesh, ones
 
 import shardparam as sp

@@ -8,8 +8,9 @@ import math
 import numpy as np
 import torch
 import torch.distributed as dist
+from gpt2 import GPT2
 from mpi4py import MPI
-from timing import COMM, GPT2, TORCH, case, declare, filled
+from timing import COMM, TORCH, case, declare, filled
 
 import shardparam as sp
 

@@ -1,1 +1,131 @@
-startup = memory = commands = simulated = growth = traffic = None
+"""Benchmarks of whole processes: start-up, memory, commands, simulation and growth."""
+
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import report
+
+from shardparam.cli import installation
+
+HERE = Path(__file__).parent
+ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
+CLI = [sys.executable, "-m", "shardparam"]
+
+
+def output(command):
+    env = os.environ | ONE_THREAD | {"GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=env).stdout
+
+
+def program(name, *words, ranks=None):
+    """The command that runs a function of programs.py."""
+    launch = installation.launch_command(installation.find(), ranks) if ranks else []
+    return [*launch, sys.executable, HERE / "programs.py", name, *map(str, words)]
+
+
+def wall_time(command, before=lambda: None):
+    times = []
+    for _ in range(6):
+        before()
+        start = time.perf_counter()
+        output(command)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def section(rows):
+    def run(pattern):
+        kept = []
+        for row in rows():
+            if re.search(pattern, row["name"]):
+                print(report.line(row), flush=True)
+                kept.append(row)
+        return kept
+
+    return run
+
+
+def limited(name, value, limit, text):
+    return {"name": name, "found": text(value), "limit": text(limit), "met": value <= limit}
+
+
+def ratio(value):
+    return f"{value:.2f}"
+
+
+@section
+def startup():
+    checkpoint = HERE.parent / "tests" / "data" / "checkpoint_v1"
+    with tempfile.TemporaryDirectory() as folder:
+        output(program("write_model", f"{folder}/c", 1))
+        for name, command in {
+            "`import shardparam`": [sys.executable, "-c", "import shardparam"],
+            "`shardparam --help`": [*CLI, "--help"],
+            "`shardparam layout`": [*CLI, "layout", "--shape", "8,12", "--dev-mat", "2,3", "--tensor-map", "1,0"],
+            "`shardparam inspect`, GPT-2": [*CLI, "inspect", f"{folder}/c"],
+            "`shardparam inspect`, with bfloat16": [*CLI, "inspect", checkpoint],
+        }.items():
+            yield limited(name, wall_time(command), 0.3, report.duration)
+        store = Path(folder, "store")
+        ours = wall_time(program("tiny_job", ranks=2))
+        theirs = wall_time(program("tiny_torch_job", store, ranks=2), lambda: store.unlink(missing_ok=True))
+    name = f"a tiny 2-rank job, {report.duration(ours)}, over its PyTorch twin, {report.duration(theirs)}"
+    yield limited(name, ours / theirs, 0.5, ratio)
+    yield limited("`summary()` of 70 B values on 1,024 ranks", float(output(program("summary"))), 1, report.duration)
+
+
+@section
+def memory():
+    for scale in (1, 10):
+        with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+            found = json.loads(output(program("memory", folder, scale, ranks=2)))
+        for name, extra in found.items():
+            yield limited(f"{name}, GPT-2 x {scale}", extra, 64, lambda mib: f"{max(0, mib):.0f} MiB")
+    for ranks in (2, 4):
+        share = float(output(program("state_share", ranks=ranks)))
+        yield limited(f"AdamW state per rank over one process's, {ranks} ranks", share, 1.001 / ranks, ratio)
+
+
+@section
+def commands():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        output(program("write_model", f"{folder}/c", 1, ranks=2))
+        out = Path(folder, "out.safetensors")
+        for name, words, peer, twin in [
+            ("merge GPT-2 from 2 files", ["merge", f"{folder}/c", out], "safetensors", "library_merge"),
+            ("verify GPT-2", ["verify", f"{folder}/c"], "read and hash", "plain_verify"),
+        ]:
+            contenders = {"ours": [*CLI, *words], peer: program(twin, f"{folder}/c", out)}
+            seconds = {who: wall_time(line, lambda: out.unlink(missing_ok=True)) for who, line in contenders.items()}
+            yield {"name": name, "seconds": seconds, "targets": {}}
+
+
+@section
+def simulated():
+    ours, real = (json.loads(output(program("operations", how, ranks=n))) for how, n in (("simulate", None), ("", 2)))
+    for name, seconds in ours.items():
+        yield {"name": name, "seconds": {"ours": seconds, "2 real ranks": real[name]}, "targets": {}}
+
+
+@section
+def growth():
+    for what, small, large in [("size", (20, 500_000), (20, 5_000_000)), ("number", (2000, 64), (20_000, 64))]:
+        before, after = (json.loads(output(program("operations", "", *size, ranks=2))) for size in (small, large))
+        for name in list(before)[:5]:
+            text = f"{name.split(',')[0]}: time at ten times the {what} of tensors, over the time before"
+            yield limited(text, after[name] / before[name], 20, lambda value: f"{value:.1f}")
+
+
+@section
+def traffic():
+    for ranks in (2, 4, 16, 64, 256):
+        messages, sent, notes = json.loads(output(program("traffic", ranks)))
+        found = f"{sent / 2**20:.1f} MiB in {messages} messages of {sent // messages >> 10} KiB, and {notes} notes"
+        yield {"name": f"{ranks} ranks", "found": found, "limit": "32 MiB", "met": sent <= 32 << 20}

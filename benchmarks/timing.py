@@ -16,22 +16,6 @@ COMM = MPI.COMM_WORLD
 CASES: list["Case"] = []
 TORCH = {"float32": torch.float32, "float64": torch.float64, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
-_BLOCK = [
-    (768,),
-    (768,),
-    (768, 2304),
-    (2304,),
-    (768, 768),
-    (768,),
-    (768,),
-    (768,),
-    (768, 3072),
-    (3072,),
-    (3072, 768),
-    (768,),
-]
-GPT2 = [(50257, 768), (1024, 768), *_BLOCK * 12, (768,), (768,)]
-
 
 class Case(NamedTuple):
     name: str

@@ -12,7 +12,7 @@ float16, float32, float64 = np.dtype("float16"), np.dtype("float32"), np.dtype("
 FLOATS = {float16, float32, float64}  # bfloat16 joins these and NAMES when it is first seen
 _INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 # `dtype.name` is computed on every access, which is too slow for a call's fingerprint.
-NAMES = {dtype: dtype.name for dtype in (*FLOATS, *_INTEGERS, np.dtype(bool))}
+NAMES: dict[Any, str] = {dtype: str(dtype) for dtype in (*FLOATS, *_INTEGERS, np.dtype(bool))}
 
 # In NumPy's C ABI the data pointer is the first field after the object header.
 DATA_POINTER_OFFSET = object.__basicsize__

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import llvmlite.binding
 import numba
 import numpy as np
+from numba.core.registry import cpu_target
 
 # No fastmath: the bits of every result must not depend on the CPU.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -19,14 +19,11 @@ inline: Callable[[Callable[..., Any]], Any] = numba.njit(forceinline=True, no_cp
 helper: Callable[[Callable[..., Any]], Any] = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
 
 
-def _stamp() -> str:
-    """Names the CPU and this package's building blocks; Numba itself only notices edits to a kernel's own file."""
-    cpu = numba.config.CPU_NAME or llvmlite.binding.get_host_cpu_features().flatten()
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return f"{zlib.crc32(cpu.encode() + sources):08x}"
-
-
-_STAMP = _stamp()
+_TARGET = cpu_target.target_context.codegen().magic_tuple()  # the triple, the CPU and its features
+HAS_F16C = "+f16c" in _TARGET[2]
+# Names the CPU and this package's building blocks; Numba itself only notices edits to a kernel's own file.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_STAMP = f"{zlib.crc32(repr(_TARGET).encode() + _SOURCES):08x}"
 
 
 class Kernel:

@@ -12,7 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from shardparam.base.dtypes import DATA_POINTER_OFFSET
-from shardparam.kernels.jit import Kernel
+from shardparam.kernels.jit import HAS_F16C, Kernel
 
 _I16, _I32, _F32, _BYTES = ir.IntType(16), ir.IntType(32), ir.FloatType(), ir.IntType(8).as_pointer()
 
@@ -75,7 +75,7 @@ def stack_bytes(_: Any, size: Any) -> Any:
     return types.int64(size), build
 
 
-# The 16-bit conversions use integer arithmetic: LLVM's own need a run-time library on CPUs without F16C.
+# LLVM's own 16-bit conversions need a run-time library on CPUs without F16C, so there integer arithmetic does it.
 def _from_bfloat16(b: Any, bits: Any) -> Any:
     return b.bitcast(b.shl(b.zext(bits, _I32), _I32(16)), _F32)
 
@@ -88,6 +88,8 @@ def _to_bfloat16(b: Any, value: Any) -> Any:
 
 
 def _from_float16(b: Any, half: Any) -> Any:
+    if HAS_F16C:
+        return b.fpext(b.bitcast(half, ir.HalfType()), _F32)
     bits = b.zext(half, _I32)
     size = b.and_(bits, _I32(0x7FFF))
     bias = b.select(b.icmp_signed(">=", size, _I32(0x7C00)), _I32(224 << 23), _I32(112 << 23))
@@ -98,6 +100,8 @@ def _from_float16(b: Any, half: Any) -> Any:
 
 
 def _to_float16(b: Any, value: Any) -> Any:
+    if HAS_F16C:
+        return b.bitcast(b.fptrunc(value, ir.HalfType()), _I16)
     bits = b.bitcast(value, _I32)
     size = b.and_(bits, _I32(0x7FFFFFFF))
     odd = b.and_(b.lshr(size, _I32(13)), _I32(1))

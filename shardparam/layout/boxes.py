@@ -1,5 +1,6 @@
 """Boxes: one range per dim, written as a tuple of slices."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -24,6 +25,7 @@ def as_shape(shape: Any, owner: str) -> Shape:
     return sizes
 
 
+@functools.lru_cache(maxsize=1024)
 def whole(shape: Shape) -> Box:
     return tuple([slice(0, size) for size in shape])
 

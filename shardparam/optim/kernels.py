@@ -14,7 +14,7 @@ _FLOAT64 = np.empty(0, np.float64)
 
 
 @inline
-def _prepare(like: Any, segment: Any, gradient: int, i: int, knobs: Any) -> tuple[Any, Any]:
+def _prepare(like: Any, segment: Any, gradient: int, i: int, knobs: Any, adjusted: bool) -> tuple[Any, Any]:
     """Element `i` of the parameter, and its gradient: clipped, then regularized."""
     data_at, master_at = segment
     scale, low, high, l1, l2 = knobs
@@ -24,6 +24,8 @@ def _prepare(like: Any, segment: Any, gradient: int, i: int, knobs: Any) -> tupl
         master = wide_pointer(like, master_at)[i]
         p = master if rounded(data, master) == p else p
     g = load(pointer(like, gradient), i) * scale
+    if not adjusted:
+        return p, g
     g = low if g < low else g
     g = high if g > high else g
     zero = wide(like, 0)
@@ -53,24 +55,25 @@ def update(
             wide(like, settings[k, c.SCALE]), wide(like, settings[k, c.LOW]), wide(like, settings[k, c.HIGH]),
             wide(like, settings[k, c.L1]), wide(like, settings[k, c.L2]),
         )  # fmt: skip
+        adjusted = knobs[1] > -np.inf or knobs[3] + knobs[4] > 0  # LLVM makes a loop for either case
         rate = base_rate * settings[k, c.RATE]
         lr = wide(like, rate / settings[k, c.CORRECTION1])
         m, v = wide_pointer(like, segments[s, c.FIRST]), wide_pointer(like, segments[s, c.SECOND])
         if rule == c.PLAIN:
             for i in range(count):
-                p, g = _prepare(like, segment, gradient, i, knobs)
+                p, g = _prepare(like, segment, gradient, i, knobs, adjusted)
                 _commit(like, segment, i, p - lr * g)
         elif rule == c.ADAM:
             keep = wide(like, 1 - rate * settings[k, c.DECAY])
             unbias = wide(like, 1 / math.sqrt(settings[k, c.CORRECTION2]))
             for i in range(count):
-                p, g = _prepare(like, segment, gradient, i, knobs)
+                p, g = _prepare(like, segment, gradient, i, knobs, adjusted)
                 mean, square = b1 * m[i] + rest1 * g, b2 * v[i] + rest2 * g * g
                 m[i], v[i] = mean, square
                 _commit(like, segment, i, p * keep - lr * mean / (math.sqrt(square) * unbias + eps))
         else:
             for i in range(count):
-                p, g = _prepare(like, segment, gradient, i, knobs)
+                p, g = _prepare(like, segment, gradient, i, knobs, adjusted)
                 velocity = b1 * m[i] + g
                 m[i] = velocity
                 _commit(like, segment, i, p - lr * (g + b1 * velocity if rule == c.NESTEROV else velocity))

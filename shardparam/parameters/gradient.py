@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardparam.base import ambient
 from shardparam.base.dtypes import FLOATS, as_array, read_only, widened
 from shardparam.base.errors import WrongTypeError
 from shardparam.layout.layout import Layout
@@ -99,15 +100,25 @@ class Differentiable(Variable):
 
     def _fitted(self, value: Any) -> Gradient:
         """`value` with the slice's shape and dtype, contiguous; itself if it is all that."""
+        data = self._data
+        if (
+            type(value) is np.ndarray
+            and data is not None
+            and value.shape == data.shape
+            and value.dtype is self._dtype
+            and value.dtype in FLOATS
+            and value.flags.c_contiguous
+            and self._home is ambient.current()
+        ):
+            return value  # the usual case, thousands of times a step
         self._check_home()
         if self._dtype not in FLOATS:
             raise WrongTypeError(
                 f"{self._name!r} is {self._dtype} and can have no gradient; declare it with a float dtype"
             )
-        if type(value) is not np.ndarray:
-            if isinstance(value, SelectedRows):
-                return self._fitted_rows(value)
-            value = as_array(value, f"the gradient of {self._name!r}")
+        if isinstance(value, SelectedRows):
+            return self._fitted_rows(value)
+        value = as_array(value, f"the gradient of {self._name!r}")
         if value.shape != self.slice_shape:
             hint = "pass the gradient of this rank's slice"
             if value.shape == self._shape:
@@ -115,9 +126,7 @@ class Differentiable(Variable):
             raise ValueError(
                 f"the gradient of {self._name!r} has shape {value.shape}, but its slice has {self.slice_shape}; {hint}"
             )
-        if value.dtype is self._dtype and value.flags.c_contiguous:
-            return value
-        return as_array(value, f"the gradient of {self._name!r}").astype(self._dtype, order="C", copy=False)
+        return value.astype(self._dtype, order="C", copy=False)
 
     def _fitted_rows(self, sparse: SelectedRows) -> SelectedRows:
         rows, values, row_shape = sparse.rows, sparse.values, self.slice_shape[1:]

@@ -26,16 +26,18 @@ SETTINGS: dict[str, tuple[Callable[[Any, str], Any], Any]] = {
     "gradient_clip": (check_clip, None),
     "do_model_average": (check_flag, True),
 }
+_DEFAULTS = tuple(default for _, default in SETTINGS.values())
+_DEFAULT_TYPES = tuple(map(type, _DEFAULTS))
 
 
 def _setting(name: str) -> Any:
-    check, default = SETTINGS[name]
+    check = SETTINGS[name][0]
 
     def set_it(self: "Parameter", value: Any) -> None:
         self._settings = {**self._settings, name: check(value, f"{name} of {self._name!r}")}  # clones share the old
         edits.count += 1
 
-    return property(lambda self: self._settings.get(name, default), set_it)
+    return property(lambda self: self._settings[name], set_it)
 
 
 class _OptimizeAttr(MutableMapping[str, float]):
@@ -71,6 +73,7 @@ class Parameter(Differentiable):
 
     _UNNAMED = "Parameter"
     _partial_grad: tuple[str, ...] = ()
+    _settings: Mapping[str, Any] = dict(zip(SETTINGS, _DEFAULTS))
 
     learning_rate = _setting("learning_rate")
     regularizer = _setting("regularizer")
@@ -94,11 +97,11 @@ class Parameter(Differentiable):
         if layerwise_parallel is not False:
             self._layerwise = check_flag(layerwise_parallel, f"layerwise_parallel of {self._name!r}")
         given = (learning_rate, regularizer, need_clip, gradient_clip, do_model_average)
-        self._settings = {
-            setting: check(value, f"{setting} of {self._name!r}")
-            for (setting, (check, default)), value in zip(SETTINGS.items(), given)
-            if type(value) is not type(default) or value != default
-        }
+        if given != _DEFAULTS or tuple(map(type, given)) != _DEFAULT_TYPES:  # True == 1.0, but is no rate
+            self._settings = {
+                setting: check(value, f"{setting} of {self._name!r}")
+                for (setting, (check, _)), value in zip(SETTINGS.items(), given)
+            }
         if optimize_attr is not None:
             self.optimize_attr = optimize_attr
             if learning_rate not in (1.0, self.learning_rate):

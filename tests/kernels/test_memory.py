@@ -1,3 +1,6 @@
+import sys
+
+import jobs
 import numpy as np
 import pytest
 from expect import same_bits
@@ -31,6 +34,11 @@ def test_16_bit_conversions_equal_numpys(dtype):
         convert(dtype, address(narrow), values, False)
         assert np.isnan(narrow[np.isnan(values)]).all()
     same_bits(narrow[~np.isnan(values)], expected[~np.isnan(values)])
+
+
+def test_conversions_on_a_cpu_without_f16c(tmp_path):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "equal_numpys"]
+    assert "2 passed" in jobs.passes(command, env={"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)})
 
 
 def test_addresses_are_numpys():

@@ -1,0 +1,185 @@
+"""The programs that processes.py starts: `programs.py FUNCTION [ARGUMENTS]`. Each imports only what it needs."""
+
+import json
+import os
+import re
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from gpt2 import GPT2
+
+
+def model(shapes, split=True):
+    import shardparam as sp
+
+    mesh = sp.Mesh(x=-1)
+    return sp.ParameterTuple(
+        sp.Parameter(
+            sp.initializer("normal", shape),
+            f"p{i}",
+            layout=mesh.layout("x" if split else None, *[None] * (len(shape) - 1)),
+        )
+        for i, shape in enumerate(shapes)
+    )
+
+
+def tell(value):
+    import shardparam as sp
+
+    if sp.world().rank == 0:
+        print(json.dumps(value))
+
+
+def write_model(path, scale):
+    import shardparam as sp
+
+    sp.save(path, model(GPT2 * int(scale)))
+
+
+def tiny_job():
+    import shardparam as sp
+
+    optimizer, x = sp.optim.AdamW(model([(16, 16)], split=False)), np.ones((4, 16), np.float32)
+    for _ in range(20):
+        optimizer.params[0].grad = x.T @ (x @ optimizer.params[0].data - 1)
+        optimizer.step()
+
+
+def tiny_torch_job(store):
+    import torch
+
+    rank = int(os.environ["PMI_RANK"])
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(16, 16, bias=False))
+    optimizer = torch.optim.AdamW(net.parameters(), fused=True)
+    for _ in range(20):
+        optimizer.zero_grad()
+        (net(torch.ones(4, 16)) - 1).square().sum().backward()
+        optimizer.step()
+    torch.distributed.destroy_process_group()
+
+
+def summary():
+    import shardparam as sp
+
+    start, layout = time.perf_counter(), sp.Mesh.abstract(dp=128, tp=8).layout(None, "tp")
+    meta = sp.initializer("normal", (8192, 8192))
+    sp.ParameterTuple(sp.Parameter(meta, f"w{i}", layout=layout) for i in range(1044)).summary(sp.optim.AdamW)
+    print(time.perf_counter() - start)
+
+
+def memory(folder, scale):
+    """MiB of peak resident memory, mapped files included, beyond what the process had and what it must now hold."""
+    import shardparam as sp
+    from shardparam.checkpoint import catalog, merging
+
+    def status(key):
+        return int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    def extra(work, kept=0):
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = status("VmRSS")
+        work()
+        return sp.world().all_reduce(status("VmHWM") - before - kept / 2**20, "max")
+
+    def merge():
+        if sp.world().rank == 0:
+            tensors = list(catalog.open_catalog(f"{folder}/c").tensors.values())
+            merging.merge(tensors, f"{folder}/out.safetensors", 0, lambda _: None)
+
+    tiny_job()  # loads the kernels
+    params = model(GPT2 * int(scale))
+    found = {"init": extra(params.init_data, params.summary().parameter_bytes)}
+    found["save"] = extra(lambda: sp.save(f"{folder}/c", params))
+    for p in params:
+        p.reshard(sp.Mesh(x=-1).layout(*[None] * (len(p.shape) - 1), "x"))
+    found["load under another layout"] = extra(lambda: sp.load(f"{folder}/c", params))
+    tell(found | {"merge": extra(merge)})
+
+
+def state_share():
+    import shardparam as sp
+
+    optimizer = sp.optim.AdamW(model(GPT2, split=False))
+    held = sum(s.init_data().data.nbytes for s in optimizer.state)
+    tell(sp.world().all_reduce(held, "max") / sum(2 * p.data.nbytes for p in optimizer.params))
+
+
+def library_merge(path, out):
+    from safetensors.numpy import load_file, save_file
+
+    files = [load_file(file) for file in sorted(Path(path).glob("*.safetensors"))]
+    save_file({name: np.concatenate([file[name] for file in files]) for name in files[0]}, out)
+
+
+def plain_verify(path, _):
+    import hashlib
+
+    import xxhash
+
+    for name in Path(path).glob("*.safetensors"):
+        with open(name, "rb") as file:
+            hashlib.file_digest(file, xxhash.xxh3_64)
+
+
+def operations(how, count=48, size=500_009):
+    """Seconds for each operation, on real ranks or on two simulated ones."""
+    import shardparam as sp
+
+    def timed(function):
+        times = []
+        for _ in range(6):
+            sp.world().barrier()
+            start = time.perf_counter()
+            function()
+            sp.world().barrier()
+            times.append(time.perf_counter() - start)
+        return statistics.median(times[1:])
+
+    def stepper(shapes, **options):
+        optimizer = sp.optim.AdamW(model(shapes, split=False), **options)
+        pairs = [(p, np.ones(p.shape, np.float32)) for p in optimizer.params]
+        return lambda: ([setattr(p, "grad", gradient) for p, gradient in pairs], optimizer.step())
+
+    def run(scratch):
+        shapes, world = [(int(size),)] * int(count), sp.world()
+        params, path, large = model(shapes).init_data(), world.agree("the folder", f"{scratch}/c"), np.ones(10**7, "f")
+        return {
+            "init, 24 M values": timed(lambda: model(shapes).init_data()),
+            "AdamW step": timed(stepper(shapes)),
+            "gather": timed(lambda: [p.gather().size for p in params]),
+            "save": timed(lambda: sp.save(path, params)),
+            "load": timed(lambda: sp.load(path, params)),
+            "AdamW step with a global clip": timed(stepper(shapes, grad_clip=sp.ClipGradByGlobalNorm(1))),
+            "AdamW step, 6 tensors of 256": timed(stepper([(256,)] * 6)),
+            "broadcast": timed(model(shapes, split=False).init_data().broadcast),
+            "all_reduce, 40 MB": timed(lambda: world.all_reduce(large)),
+            "all_reduce, one number": timed(lambda: world.all_reduce(1.0)),
+        }
+
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
+        tell(sp.simulate(run, scratch, ranks=2)[0] if how == "simulate" else run(scratch))
+
+
+def traffic(ranks):
+    """The busiest simulated rank's data messages, bytes and notes in one step on 16 tensors of 1 MiB."""
+    import shardparam as sp
+
+    def step():
+        optimizer, transport = sp.optim.SGD(model([(512, 512)] * 16, split=False), 0.1), sp.world().transport
+        for p in optimizer.params:
+            p.grad = gradient
+        notes = transport.notes
+        optimizer.step()
+        return transport.messages, transport.bytes_sent, transport.notes - notes
+
+    gradient = np.ones((512, 512), np.float32)
+    print(json.dumps(np.max(sp.simulate(step, ranks=int(ranks)), axis=0).tolist()))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

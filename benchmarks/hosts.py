@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from shardparam.cli import installation
 
 ADDRESSES = ("10.213.0.1", "10.213.0.2")
 LINK = "sp0"
+_OWN_MEMORY = "mount -t tmpfs tmpfs /dev/shm"  # `ip netns exec` keeps mounts private
 
 
 class Hosts(NamedTuple):
@@ -23,7 +25,8 @@ class Hosts(NamedTuple):
         mpiexec, slots = installation.find().mpiexec, ",".join(f"{a}:{ranks_per_host}" for a in ADDRESSES)
         settings = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": LINK, "FI_PROVIDER": "tcp", "GLOO_SOCKET_IFNAME": LINK}
         return [
-            *("ip", "netns", "exec", self.prefix + ADDRESSES[0], "env", *(f"{k}={v}" for k, v in settings.items())),
+            *("ip", "netns", "exec", self.prefix + ADDRESSES[0], "sh", "-c", f'{_OWN_MEMORY}; exec "$@"', "sh"),
+            *("env", *(f"{k}={v}" for k, v in settings.items())),
             *(mpiexec, "-launcher", "rsh", "-launcher-exec", str(self.shell), "-localhost", ADDRESSES[0]),
             *("-hosts", slots, "-n", str(2 * ranks_per_host)),
         ]
@@ -54,7 +57,10 @@ def two_hosts():
             _ip("-n", name, "address", "add", f"{address}/24", "dev", LINK)
             for link in ("lo", LINK):
                 _ip("-n", name, "link", "set", link, "up")
+        for name in names:  # a link takes up to a second to come up, and UCX ignores it until then
+            while "state UP" not in _ip("-n", name, "link", "show", LINK):
+                time.sleep(0.05)
         shell = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "shell"
-        shell.write_text(f'#!/bin/sh\nhost=$1; shift\nexec ip netns exec "{prefix}$host" sh -c "$*"\n')
+        shell.write_text(f'#!/bin/sh\nhost=$1; shift\nexec ip netns exec "{prefix}$host" sh -c "{_OWN_MEMORY}; $*"\n')
         shell.chmod(0o755)
         yield Hosts(prefix, shell)

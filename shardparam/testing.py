@@ -18,7 +18,7 @@ import pytest
 from shardparam.base import ambient
 from shardparam.base.errors import CollectiveError
 from shardparam.base.text import name_ranks
-from shardparam.comm import job, watch
+from shardparam.comm import job, launcher, watch
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.simulated import simulate
 from shardparam.comm.world import world
@@ -65,6 +65,11 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
                 item.add_marker("mpi")
 
 
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    if launcher.launch() and _real_ranks(config) is None:
+        terminalreporter.write_line("shardparam: multi-rank tests were simulated; pass --with-mpi for real ranks")
+
+
 @pytest.fixture
 def shared_tmp_path(request: pytest.FixtureRequest) -> Iterator[Path]:
     """A temporary folder that is the same on every rank. Across hosts, point TMPDIR at a shared file system."""
@@ -82,7 +87,7 @@ def shared_tmp_path(request: pytest.FixtureRequest) -> Iterator[Path]:
 @contextlib.contextmanager
 def _world_of(transport: Any) -> Iterator[None]:
     """Fresh counters and a world for one test. Leaving it releases any rank that waits for this one."""
-    here = transport.home = ambient.current().child(simulated=False)
+    here = transport.home = ambient.current().child()
     here.world = Communicator.over(transport)
     token = ambient.CURRENT.set(here)
     try:

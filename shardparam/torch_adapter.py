@@ -6,7 +6,7 @@ import numpy as np
 
 from shardparam.base.dtypes import NAMES, address, as_array, read_only
 from shardparam.base.errors import WrongTypeError
-from shardparam.init.meta import initializer
+from shardparam.init.meta import MetaTensor, initializer
 from shardparam.layout.layout import Layout
 from shardparam.parameters.gradient import Gradient
 from shardparam.parameters.parameter import Parameter
@@ -30,11 +30,21 @@ class _Shared(Variable):
 
     _plain: type[Variable] = Variable
 
-    def _share(self, tensor: Any) -> None:
+    def _share(self, module: Any, attribute: str) -> None:
+        tensor = getattr(module, attribute)
         if not tensor.is_contiguous():
             tensor.data = tensor.data.contiguous()
-        self._tensor, self._meta = tensor, None
+        self._module, self._attribute, self._tensor, self._meta = module, attribute, tensor, None
         self._adopt(as_array(tensor, repr(self._name)))
+
+    def _replacement(self) -> Any:
+        """The module's tensor, if that is no longer ours in our memory."""
+        current = getattr(self._module, self._attribute)
+        return (
+            None
+            if current is self._tensor and (current.data_ptr() == address(self.data) or not self.data.size)
+            else current
+        )
 
     def _check_movable(self, layout: Layout | None) -> None:
         raise ValueError(f"{self._name!r} shares its memory with PyTorch, and stays whole on every rank")
@@ -43,22 +53,25 @@ class _Shared(Variable):
         twin = super()._blank()
         twin.__class__ = self._plain
         twin._stop_gradient = self._stop_gradient
-        del twin._tensor
+        del twin._tensor, twin._module
         return twin
+
+
+def _declared(module: Any, attribute: str, name: str) -> MetaTensor:
+    tensor = getattr(module, attribute)
+    return initializer(0, tensor.shape, as_array(tensor, repr(name)).dtype)
 
 
 class _Buffer(_Shared):
     def __init__(self, module: Any, attribute: str, name: str) -> None:
-        tensor = getattr(module, attribute)
-        super().__init__(initializer(0, tensor.shape, as_array(tensor, repr(name)).dtype), name, persistable=True)
-        self._share(tensor)
-        self._module, self._attribute = module, attribute
+        super().__init__(_declared(module, attribute, name), name, persistable=True)
+        self._share(module, attribute)
 
     def _follow(self) -> None:
         """A module may assign a new tensor to a buffer: take its values, and give the module our memory back."""
-        current = getattr(self._module, self._attribute)
-        if current is not self._tensor:
+        if (current := self._replacement()) is not None:
             self._assign(current)
+            self._tensor.data = _to_torch(self.data)
             setattr(self._module, self._attribute, self._tensor)
 
 
@@ -69,9 +82,9 @@ class _Weight(_Shared, Parameter):
     _tensor: Any = None
     _published: tuple[Any, int] | None = None  # the tensor's gradient and its version, when we had reduced it
 
-    def __init__(self, tensor: Any, name: str) -> None:
-        super().__init__(initializer(0, tensor.shape, as_array(tensor, repr(name)).dtype), name)
-        self._share(tensor)
+    def __init__(self, module: Any, attribute: str, name: str) -> None:
+        super().__init__(_declared(module, attribute, name), name)
+        self._share(module, attribute)
 
     @property
     def _stop_gradient(self) -> bool:
@@ -83,11 +96,17 @@ class _Weight(_Shared, Parameter):
             self._tensor.requires_grad_(not flag)
 
     def _follow(self) -> None:
-        assert self._data is not None
-        if self._tensor.data_ptr() != address(self._data) and self._data.size:
+        if self._replacement() is not None:
             raise RuntimeError(
-                f"PyTorch has moved {self._name!r} to new memory, as module.to(...) or assigning to .data does; "
+                f"PyTorch has moved {self._name!r} to new memory, as module.to(...) or assigning a new tensor does; "
                 "call sp.from_torch after that, or copy in place with copy_"
+            )
+
+    def _check_summable(self) -> None:
+        if self._published and self._published[0] is self._tensor.grad and not self._is_reduced():
+            raise RuntimeError(
+                f"the gradient of {self._name!r} was changed after a reduction, and PyTorch keeps no local part to "
+                "sum alone; reduce once after the last backward, use the mean, or call zero_grad() first"
             )
 
     def _is_reduced(self) -> bool:
@@ -120,6 +139,8 @@ class _Weight(_Shared, Parameter):
         if gradient is not None:
             reduced = self._reduced
             self._publish(gradient if reduced is None else self._sum(reduced, gradient))
+            if reduced is not None:
+                self._published = (self._tensor.grad, -1)  # reduced, and changed since
         elif not self._is_reduced():
             self._tensor.grad = None
 
@@ -144,7 +165,7 @@ def from_torch(module: Any) -> ParameterTuple:
 
     if not isinstance(module, torch.nn.Module):
         raise WrongTypeError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
-    members: dict[int, Variable] = {}
+    members = []
     buffers = dict(module.named_buffers())
     for name, tensor in [*module.named_parameters(), *((n, buffers[n]) for n in module.state_dict() if n in buffers)]:
         if tensor.device.type != "cpu" or tensor.layout != torch.strided:
@@ -152,6 +173,5 @@ def from_torch(module: Any) -> ParameterTuple:
                 f"{name!r} is a {tensor.layout} tensor on {tensor.device}; from_torch needs dense CPU tensors"
             )
         owner, _, attribute = name.rpartition(".")
-        made = _Buffer(module.get_submodule(owner), attribute, name) if name in buffers else _Weight(tensor, name)
-        members[id(tensor)] = made
-    return ParameterTuple(members.values())
+        members.append((_Buffer if name in buffers else _Weight)(module.get_submodule(owner), attribute, name))
+    return ParameterTuple(members)

@@ -21,12 +21,12 @@ def test_a_clean_read_only_install(source, tmp_path):
     url = next(tmp_path.glob("*.whl")).as_uri() if source == "wheel" else f"git+{jobs.ROOT.as_uri()}"
     venv, train = tmp_path / "venv", shutil.copy(jobs.ROOT / "examples" / "train_lm.py", tmp_path)
     passes(sys.executable, "-m", "venv", venv)
-    passes(venv / "bin/pip", "install", "-q", f"shardparam @ {url}")
+    passes(venv / "bin/pip", "install", "-q", url)
     no_mpi = {"MPI4PY_LIBMPI": str(venv / "lib")}  # even if the machine has one
     simulated = passes(venv / "bin/shardparam", "run", "-n", 2, "--simulate", train, "--steps", 20, env=no_mpi)
     assert "bfloat16" in passes(venv / "bin/shardparam", "inspect", DATA / "checkpoint_v1", env=no_mpi)
 
-    passes(venv / "bin/pip", "install", "-q", f"shardparam[mpich] @ {url}")
+    passes(venv / "bin/pip", "install", "-q", f"shardparam[mpich] @ {url}" if source == "wheel" else "mpich")
     # Permissions do not stop root, but files in the place of the cache folders do.
     for cache in list(next(venv.glob("lib/*/site-packages/shardparam")).rglob("__pycache__")):
         shutil.rmtree(cache)

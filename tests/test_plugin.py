@@ -37,6 +37,15 @@ SUITE = """
         (shared_tmp_path / str(sp.world().rank)).touch()
         assert sp.world().all_reduce(1) == len(os.listdir(shared_tmp_path)) == rank_count
 
+    @pytest.fixture
+    def mesh():
+        return sp.Mesh(x=-1)
+
+    @pytest.mark.ranks(2)
+    def test_a_mesh_from_a_fixture_is_refused(mesh):
+        with pytest.raises(RuntimeError, match="fixture"):
+            mesh["x"]
+
     @pytest.mark.mpi(min_size=2)
     def test_pytest_mpis_own(mpi_tmp_path):
         assert mpi_tmp_path.exists()
@@ -46,7 +55,7 @@ SUITE = """
 @pytest.mark.launches
 @pytest.mark.parametrize(
     ("real", "summary"),
-    [(False, "2 failed, 4 passed, 2 skipped"), (True, "2 failed, 3 passed, 1 skipped, 1 deselected, 1 error")],
+    [(False, "2 failed, 5 passed, 2 skipped"), (True, "2 failed, 4 passed, 1 skipped, 1 deselected, 1 error")],
 )
 def test_one_ranks_failure_gives_one_report_and_no_hang(real, summary, tmp_path):
     path = jobs.script(tmp_path, SUITE, "test_suite.py")

@@ -83,3 +83,21 @@ def test_other_libraries_gradients_are_not_copied():
     assert p.grad.ctypes.data == tensor.data_ptr()
     p.grad = array = jax.grad(lambda x: x.sum())(p.data)
     assert p.grad.ctypes.data == array.unsafe_buffer_pointer() and p.grad.all()
+
+
+def test_replaced_tensors_and_repeated_sums_do_not_pass_silently(tmp_path):
+    model = torch.nn.BatchNorm1d(1)
+    params = sp.from_torch(model)
+    model.running_mean.data = model.running_mean.data + 5
+    sp.save(tmp_path / "c", params)
+    model.running_mean.zero_()
+    sp.load(tmp_path / "c", params)
+    assert model.running_mean.item() == 5
+    model.weight.sum().backward()
+    params.all_reduce_grads(mean=False)
+    model.weight.sum().backward()
+    with pytest.raises(RuntimeError, match="'weight' was changed after a reduction"):
+        params.all_reduce_grads(mean=False)
+    model.weight = torch.nn.Parameter(torch.ones(1))
+    with pytest.raises(RuntimeError, match="moved 'weight'"):
+        sp.save(tmp_path / "c", params)

@@ -16,16 +16,17 @@ class Ambient:
     seed: int = 0
     default_dtype: np.dtype = float32
     global_initializers: tuple[Any, Any] = (None, None)  # for weights, for biases
-    simulated: bool = False
+    sealed: bool = False  # a simulated rank or a multi-rank test, which may not use what was made outside it
     world: Any = None  # the Communicator, once something has asked for it
     names: Counter[str] = field(default_factory=Counter)  # parameters made since the last `set_seed`
     clones: int = 0
     deep_copies: int = 0
     gathered: int = 0  # open `gathered` blocks
+    averaged: set[Any] = field(default_factory=set)  # parameters that `ModelAverage.apply` will restore
 
-    def child(self, *, simulated: bool) -> "Ambient":
-        """The same settings with fresh counters and no world."""
-        return Ambient(self.seed, self.default_dtype, self.global_initializers, simulated)
+    def child(self) -> "Ambient":
+        """The same settings, sealed, with fresh counters and no world."""
+        return Ambient(self.seed, self.default_dtype, self.global_initializers, sealed=True)
 
 
 _PROCESS = Ambient()

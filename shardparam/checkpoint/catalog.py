@@ -73,7 +73,7 @@ def file_errors(action: str) -> Iterator[None]:
 
 
 def open_catalog(path: Any, pinned: bool = False) -> Catalog:
-    path = folder.readable(as_path(path))
+    path = folder.readable(as_path(path).removesuffix(os.sep + manifest.NAME))
     with file_errors(f"read {path}"):
         names = sorted(os.listdir(path)) if os.path.isdir(path) else None
         record, index = None, dict[str, str]()

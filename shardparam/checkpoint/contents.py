@@ -19,13 +19,16 @@ class Contents:
         members.begin(action)
         self.action, self.path, self.world = action, as_path(path), members.world
         self.state: dict[str, Variable] = {}
+        self.optional: set[str] = set()  # the state of frozen parameters
         kinds: Counter[str] = Counter()
         for owner in [] if optimizer is None else optimizer if isinstance(optimizer, list | tuple) else [optimizer]:
             if isinstance(owner, type) or not isinstance(state := getattr(owner, "state", None), ParameterTuple):
                 raise WrongTypeError(f"{action} takes an optimizer of sp.optim or a list of them, not {owner!r}")
             kinds[owner.kind] += 1
             prefix = f"optimizer/{owner.kind}{kinds[owner.kind] if kinds[owner.kind] > 1 else ''}/"
-            self.state |= {prefix + key: v for key, v in state._members.by_key.items()}
+            dormant = {prefix + v.name: v for v in owner.dormant_state}
+            self.state |= dict(sorted(({prefix + v.name: v for v in state} | dormant).items()))
+            self.optional |= dormant.keys()
         self.variables = members.by_key | self.state
         for key in members.by_key.keys() & self.state.keys():
             raise ValueError(f"the parameter name {key!r} is that of optimizer state; rename it")

@@ -65,6 +65,8 @@ def _list(names: list[str]) -> str:
 
 def _lacking(catalog: Catalog, missing: list[str]) -> CheckpointError:
     first = missing[0]
+    if first.startswith("optimizer/") and not any(name.startswith("optimizer/") for name in catalog.tensors):
+        return CheckpointError(f"{catalog.path} has no optimizer state; leave out the optimizer, or pass strict=False")
     similar = [name for name in catalog.tensors if name.endswith("." + first) or first.endswith("." + name)]
     hint = (
         "leave out the optimizer" if first.startswith("optimizer/") else "`shardparam inspect` lists the stored names"
@@ -86,6 +88,9 @@ def load(path: Any, params: Any, optimizer: Any = None, strict: bool = True) -> 
     fresh: dict[Variable, np.ndarray] = {}  # for lazy variables, which stay lazy if anything fails
     reads: list[tuple[Read, np.ndarray]] = []
 
+    def required() -> list[str]:
+        return [key for key in missing if key not in contents.optional]
+
     def plan() -> Catalog:
         catalog = open_catalog(contents.path)
         for key, v in contents.variables.items():
@@ -94,8 +99,8 @@ def load(path: Any, params: Any, optimizer: Any = None, strict: bool = True) -> 
             else:
                 out = v.data if v.is_init else fresh.setdefault(v, allocation.zeros(v.slice_shape, v.dtype))
                 reads.extend((read, out) for read in its_reads)
-        if missing and strict:
-            raise _lacking(catalog, missing)
+        if strict and required():
+            raise _lacking(catalog, required())
         return catalog
 
     catalog = contents.together("planning", plan)
@@ -107,8 +112,12 @@ def load(path: Any, params: Any, optimizer: Any = None, strict: bool = True) -> 
     for v, data in fresh.items():
         v._adopt(data)
     for key in contents.variables.keys() - set(missing):
-        contents.variables[key]._synced = True
-    if missing:
-        ParameterTuple(contents.variables[key] for key in missing if key not in contents.state).init_data()
-        warnings.warn(f"{catalog.path} lacks {_list(missing)}, which keep their initial values", stacklevel=2)
+        contents.variables[key]._synced, contents.variables[key]._meta = True, None
+    for key in contents.state.keys() & missing:
+        if contents.state[key].is_init:
+            contents.state[key].data.fill(0)
+    if unset := [contents.variables[key] for key in missing if key not in contents.state]:
+        ParameterTuple(unset).init_data()
+    if required():
+        warnings.warn(f"{catalog.path} lacks {_list(required())}, which are initialized instead", stacklevel=2)
     return catalog.manifest.extra if catalog.manifest else None

@@ -94,9 +94,12 @@ def save(path: Any, params: Any, optimizer: Any = None, extra: Any = None) -> No
     lazy = {key for key, v in contents.variables.items() if not v.is_init and key not in contents.state}
     # Only replicas that are trained together are known to agree.
     unshared = {key for key, v in contents.variables.items() if not (v.requires_grad and (v._synced or key in lazy))}
-    lazy, unshared = world.agree(
-        f"save({contents.path!r})", (lazy, unshared), lambda a, b: (a[0] | b[0], a[1] | b[1]), contents.details
+    needed = {key for key, v in contents.state.items() if v.is_init or key not in contents.optional}
+    lazy, unshared, needed = world.agree(
+        f"save({contents.path!r})", (lazy, unshared, needed), lambda a, b: [*map(set.union, a, b)], contents.details
     )
+    for key in contents.state.keys() - needed:
+        del contents.state[key], contents.variables[key]
     if lazy:
         ParameterTuple(v for key, v in contents.variables.items() if key in lazy).init_data()
     leads, target = world.rank == 0, os.path.realpath(contents.path)

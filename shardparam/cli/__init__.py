@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
 
     run = command("run", "run a script on several ranks")
-    run.add_argument("-n", "--ranks", type=_count, required=True, metavar="N", help="the number of ranks")
+    run.add_argument("-n", "-np", "--ranks", type=_count, required=True, metavar="N", help="the number of ranks")
     where = run.add_mutually_exclusive_group()
     where.add_argument("--simulate", action="store_true", help="run the ranks in this process, with no MPI")
     where.add_argument("--hostfile", metavar="FILE", help="run on the hosts in this file, in the MPI's own format")
@@ -63,7 +63,12 @@ def _parser() -> argparse.ArgumentParser:
     layout = command("layout", "draw which ranks hold which block")
     layout.add_argument("--shape", type=_integers, required=True, help="such as 8,12")
     layout.add_argument("--dev-mat", type=_integers, required=True, help="such as 2,3")
-    layout.add_argument("--tensor-map", type=_integers, required=True, help="such as 1,0 or -1,0 or 1+0,-1")
+    layout.add_argument(
+        "--tensor-map",
+        type=_integers,
+        required=True,
+        help="per dim, an axis counted from the right, or -1 for none: 1,0 or -1,0; + nests axes: 1+0,-1",
+    )
     return parser
 
 

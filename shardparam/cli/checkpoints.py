@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator
 
@@ -87,7 +88,8 @@ def merge(args: argparse.Namespace) -> int:
     total = sum(tensor.entry.nbytes for tensor in tensors)
     with _progress("merging", total) as advance:
         merging.merge(tensors, as_path(args.out), args.max_shard_size, advance)
-    print(f"wrote {counted(len(tensors), 'tensor')}, {size_text(total)}, to {args.out}")
+    target = f"the folder {args.out}" if os.path.isdir(args.out) else args.out
+    print(f"wrote {counted(len(tensors), 'tensor')}, {size_text(total)}, to {target}")
     if left_out := len(catalog.tensors) - len(tensors):
         print(f"left out {counted(left_out, 'tensor')} of optimizer state; --with-optimizer includes them")
     return 0

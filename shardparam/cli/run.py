@@ -1,21 +1,39 @@
 """`shardparam run`: start a script on real or simulated ranks."""
 
 import argparse
+import functools
 import os
+import random
 import sys
 from pathlib import Path
+from types import ModuleType
+
+import numpy as np
 
 from shardparam.base import threads
 from shardparam.cli import installation
 from shardparam.cli.script import load_script
 from shardparam.comm import launcher
-from shardparam.comm.simulated import simulate
+from shardparam.comm.process_state import ProcessState
+from shardparam.comm.simulated import run_ranks
+from shardparam.comm.world import world
 
 _RANK = str(Path(__file__).with_name("rank.py"))
 
 
 class _Exit(Exception):
     """A simulated rank's `sys.exit` with a failing status."""
+
+
+def _is_the_users(folder: str, module: ModuleType) -> bool:
+    """Whether a module comes from the script's folder. Each rank runs those for itself, as it does the script."""
+    spec = getattr(module, "__spec__", None)
+    if spec is None or (top := spec.name.partition(".")[0]) == "shardparam":
+        return False
+    places = [spec.origin] if str(spec.origin).endswith(".py") else spec.submodule_search_locations or ()
+    return any(
+        f"{place}{os.sep}".startswith(os.path.join(folder, top + end)) for place in places for end in (os.sep, ".py")
+    )
 
 
 def _simulated(ranks: int, words: list[str], module: bool) -> int:
@@ -26,6 +44,9 @@ def _simulated(ranks: int, words: list[str], module: bool) -> int:
     execute = load_script(words, module)
 
     def rank() -> None:
+        # Processes that nobody seeds draw different numbers. These do too, but the same ones in every run.
+        np.random.seed([0x5EED, world().rank])
+        random.seed(f"rank {world().rank}")
         try:
             execute()
         except SystemExit as exit:
@@ -36,7 +57,7 @@ def _simulated(ranks: int, words: list[str], module: bool) -> int:
     limit = None if any(name in os.environ for name in THREAD_VARIABLES) else max(1, len(threads.cores()) // ranks)
     try:
         with threadpoolctl.threadpool_limits(limit):
-            simulate(rank, ranks=ranks)
+            run_ranks(rank, ranks, ProcessState(ranks, functools.partial(_is_the_users, sys.path[0])))
     except _Exit as exit:
         (code,) = exit.args
         print(f"shardparam: exit status {code!r}, {exit.__notes__[0]}", file=sys.stderr)
@@ -48,7 +69,10 @@ def run(args: argparse.Namespace) -> int:
     words = args.script[1:] if args.script[0] == "--" else args.script
     for path in (None if args.module else words[0], args.hostfile):
         if path and not os.path.isfile(path):
-            sys.exit(f"shardparam: there is no file {path!r}")
+            hint = "; name the script alone, without python" if Path(path).name.startswith("python") else ""
+            sys.exit(f"shardparam: there is no file {path!r}{hint}")
+    if (launch := launcher.launch()) and (launch.size or 1) > 1:
+        sys.exit("shardparam: `run` starts the ranks itself; under mpirun or srun, start `python script.py`")
     if args.simulate:
         return _simulated(args.ranks, words, args.module)
     try:

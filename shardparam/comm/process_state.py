@@ -3,27 +3,49 @@
 import pickle
 import random
 import sys
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
 
 from numpy.random import mtrand
 
 
-def _capture() -> tuple[Any, ...]:
-    return mtrand.get_bit_generator(), pickle.dumps(mtrand.get_state(legacy=False)), random.getstate()
+class _Globals(NamedTuple):
+    bit_generator: Any
+    numpy_state: bytes
+    python_state: Any
+    modules: dict[str, ModuleType]
 
 
 class ProcessState:
-    """NumPy's and `random`'s global generators, and `__main__`. Each rank starts with the caller's, rank `None`."""
+    """NumPy's and `random`'s global generators, `__main__`, and the modules that `is_private` accepts.
 
-    def __init__(self, ranks: int) -> None:
-        self._saved: dict[int | None, Any] = dict.fromkeys(range(ranks), (_capture(), sys.modules["__main__"]))
+    Each rank starts with the caller's generators. The caller counts as rank `None`.
+    """
+
+    def __init__(self, ranks: int, is_private: Callable[[ModuleType], bool] | None = None) -> None:
+        self._is_private, self._shared = is_private, set(sys.modules) - {"__main__"}
+        self._saved: dict[int | None, _Globals] = dict.fromkeys(range(ranks), self._capture())
+
+    def _capture(self) -> _Globals:
+        modules = {"__main__": sys.modules["__main__"]}
+        if self._is_private:
+            for name in sys.modules.keys() - self._shared - modules.keys():
+                if self._is_private(sys.modules[name]):
+                    modules[name] = sys.modules[name]
+                else:
+                    self._shared.add(name)
+        state = pickle.dumps(mtrand.get_state(legacy=False))
+        return _Globals(mtrand.get_bit_generator(), state, random.getstate(), modules)
 
     def switch(self, leaving: int | None, following: int | None) -> None:
-        now = _capture()
-        self._saved[leaving] = (now, sys.modules["__main__"])
-        (generator, numpy_state, python_state), sys.modules["__main__"] = self._saved[following]
-        if (generator, numpy_state) != now[:2]:
-            mtrand.set_bit_generator(generator)
-            mtrand.set_state(pickle.loads(numpy_state))
-        if python_state != now[2]:
-            random.setstate(python_state)
+        old = self._saved[leaving] = self._capture()
+        new = self._saved[following]
+        for name in old.modules.keys() - new.modules.keys():
+            del sys.modules[name]
+        sys.modules.update(new.modules)
+        if new[:2] != old[:2]:
+            mtrand.set_bit_generator(new.bit_generator)
+            mtrand.set_state(pickle.loads(new.numpy_state))
+        if new.python_state != old.python_state:
+            random.setstate(new.python_state)

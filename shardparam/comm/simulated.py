@@ -103,7 +103,7 @@ class SimulatedTransport(Transport):
             if frame.f_code.co_name == "_find_and_load":  # the next rank would block on Python's import lock
                 simulation.fail(
                     f"rank {self.rank} calls {self.call} at {self.line} while importing {frame.f_locals['name']!r}, "
-                    "but simulated ranks share imported modules; move the call into a function"
+                    "but simulated ranks cannot switch there; move the call into a function"
                 )
             frame = frame.f_back
         if simulation.error is not None:
@@ -124,8 +124,8 @@ class SimulatedTransport(Transport):
 
 
 class _Simulation:
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, state: ProcessState) -> None:
+        self.size, self.state = size, state
         self.ranks: list[SimulatedTransport] = []
         self.ready: deque[SimulatedTransport] = deque()
         self.running: SimulatedTransport | None = None
@@ -133,11 +133,10 @@ class _Simulation:
         self.results: list[Any] = [None] * size
         self.error: BaseException | None = None
         self.over = threading.Event()
-        self.state = ProcessState(size)
 
     def add_rank(self, work: Callable[[], Any]) -> None:
         """Run in a context of the new rank's own."""
-        here = ambient.current().child(simulated=True)
+        here = ambient.current().child()
         ambient.CURRENT.set(here)
         rank = SimulatedTransport(len(self.ranks), self)
         here.world = Communicator.over(rank)
@@ -195,7 +194,7 @@ class _Simulation:
             return f"deadlock: ranks wait for each other in a cycle:{lines}"
         return (
             f"deadlock: {name_ranks(gone)} {'has' if len(gone) == 1 else 'have'} finished; every rank must make the "
-            f"same collective calls, so look for an early exit or return, or for unequal numbers of batches:{lines}"
+            f"same collective calls, so look for an early exit, an `if rank == 0`, or unequal batch counts:{lines}"
         )
 
     def supervise(self) -> None:
@@ -221,9 +220,13 @@ def simulate(fn: Callable[..., Result], *args: Any, ranks: int) -> list[Result]:
     Ranks take turns, switching only inside collectives, so a simulation is repeatable. If a rank raises, the
     others are released and its exception is raised here.
     """
-    simulation = _Simulation(check_integer(ranks, "ranks", 1))
+    return run_ranks(lambda: fn(*args), ranks, ProcessState(check_integer(ranks, "ranks", 1)))
+
+
+def run_ranks(work: Callable[[], Result], ranks: int, state: ProcessState) -> list[Result]:
+    simulation = _Simulation(ranks, state)
     for _ in range(ranks):
-        contextvars.copy_context().run(simulation.add_rank, lambda: fn(*args))
+        contextvars.copy_context().run(simulation.add_rank, work)
     simulation.supervise()
     for rank in simulation.ranks:
         assert rank.thread

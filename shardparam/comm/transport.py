@@ -79,9 +79,9 @@ class Transport(ABC):
 
     def check_home(self, what: str) -> None:
         here = ambient.current()
-        if here is not self.home and here.simulated:
+        if here is not self.home and here.sealed:
             raise RuntimeError(
-                f"{what} was made outside this simulated rank and belongs to another world; "
+                f"{what} was made outside this simulated rank or multi-rank test, as in a fixture or a shared module; "
                 "make meshes and parameters inside the function that each rank runs"
             )
 

@@ -109,7 +109,7 @@ class WatchedTransport(Transport):
             case ("finished", identity) if wait and wait.identity == identity:
                 wait.transport.fail(
                     f"rank {peer} has finished, but {wait.text} for it; every rank must make the same collective "
-                    "calls, so look for an early exit or return, or for unequal numbers of batches"
+                    "calls, so look for an early exit, an `if rank == 0`, or unequal numbers of batches"
                 )
             case ("probe", need, path) if self.served[need.channel][peer] < need.count:
                 seen = [identity for identity, _ in path]

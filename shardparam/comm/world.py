@@ -9,6 +9,7 @@ from shardparam.base import ambient, threads
 from shardparam.comm import job, launcher
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.transport import Alone
+from shardparam.comm.watch import WatchedTransport
 
 
 def world() -> Communicator:
@@ -41,10 +42,8 @@ def _join(comm: Any) -> Communicator:
 def use_communicator(comm: Any) -> Iterator[Communicator]:
     """Collective over `comm`, an mpi4py communicator: make it the world of what is made inside the block."""
     here = ambient.current()
-    if here.simulated:
-        raise RuntimeError(
-            "use_communicator needs real MPI ranks; in a simulation, take a part of the world from a Mesh"
-        )
+    if here.sealed and not isinstance(here.world.transport, WatchedTransport):
+        raise RuntimeError("use_communicator needs real MPI ranks; in a simulation, take a Mesh's communicators")
     before, here.world = here.world, _join(comm)
     try:
         yield here.world

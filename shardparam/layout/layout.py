@@ -169,12 +169,15 @@ def as_layout(spec: Any, shape: Shape, rank: int) -> Layout:
         if len(shape) != len(spec.tensor_map):
             spec.slices(shape, 0)
         return spec
-    if isinstance(spec, str) or not isinstance(spec, Sequence):
+    if (
+        not isinstance(spec, list | tuple)
+        or len(spec) != 3
+        or any(item is None or isinstance(item, str) for item in spec)
+    ):
         raise WrongTypeError(
-            f"a layout is mesh.layout(...), a Layout or [dev_mat, tensor_map, slice_shape], not {spec!r}"
+            "a layout is mesh.layout(...), a Layout, or MindSpore's three items [dev_mat, tensor_map, slice_shape], "
+            f"not {spec!r}"
         )
-    if len(spec) != 3:
-        raise ValueError(f"MindSpore's layout has three items, [dev_mat, tensor_map, slice_shape], not {len(spec)}")
     layout = Layout(spec[0], spec[1])
     allowed = [layout.slice_shape(shape, rank if rank < layout.size else 0), layout.slice_shape(shape, 0)]
     if _items(spec[2], "slice_shape") not in allowed:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shardparam.base import ambient
 from shardparam.base.dtypes import float64
 from shardparam.base.errors import check_flag, check_integer, check_number
 from shardparam.comm.group import Details
@@ -26,6 +27,7 @@ class ModelAverage:
     """
 
     kind = "average"
+    dormant_state = ()
 
     def __init__(
         self, params: Iterable[Any], average_window_rate: float, min_average_window: int = 10000,
@@ -51,10 +53,7 @@ class ModelAverage:
     @property
     def state(self) -> ParameterTuple:
         """The two windows' sums, cut over the replicas, and the counters."""
-        self._state.refresh_if_edited()
-        for i in self._averaged:
-            self._state.of(i)
-        return self._state.as_tuple(lambda p: False, self._counters)
+        return ParameterTuple([*self._state.clones(self._averaged), *self._counters])
 
     def _tasks(self, action: str) -> "list[Task]":
         from shardparam.optim.pipeline import Task
@@ -102,6 +101,8 @@ class ModelAverage:
             raise RuntimeError("there is no average yet; call step() before apply()")
         arrays = [state.parameters[i].data for i in self._averaged]
         backups = [array.copy() for array in arrays] if need_restore else []
+        restored = {state.parameters[i] for i in self._averaged if need_restore} - ambient.current().averaged
+        ambient.current().averaged |= restored
         self._applied = True
         try:
             for i, array in zip(self._averaged, arrays):
@@ -115,5 +116,6 @@ class ModelAverage:
             yield
         finally:
             self._applied = False
+            ambient.current().averaged -= restored
             for array, backup in zip(arrays, backups):
                 np.copyto(array, backup)

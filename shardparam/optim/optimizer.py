@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from shardparam.base import ambient
 from shardparam.base.dtypes import float32
 from shardparam.base.errors import check_flag, check_number
 from shardparam.comm.group import Details
@@ -58,8 +59,6 @@ class Optimizer(ABC):
             setattr(self, name, value)
         self._rule()
         self.params = as_tuple(params)
-        if not self.params._members.parameters:
-            raise ValueError(f"{type(self).__name__} was given no parameters")
         self.params.init_data()
         self.grad_norm: float | None = None
         self._state = State(self.params._members, self.own_slots, counted=True)
@@ -102,8 +101,18 @@ class Optimizer(ABC):
     @property
     def state(self) -> ParameterTuple:
         """Clones of the trainable parameters, cut further over their replicas, and the step counts."""
-        self._state.refresh_if_edited()
-        return self._state.as_tuple(lambda p: p.requires_grad, [self._steps])
+        used = filter(self._state.is_used, range(len(self._state.parameters)))
+        return ParameterTuple([*self._state.clones(used), self._steps])
+
+    @property
+    def dormant_state(self) -> list[Parameter]:
+        """That of the frozen parameters, which a checkpoint holds only if they were trained before."""
+        return self._state.clones(i for i, p in enumerate(self._state.parameters) if not p.requires_grad)
+
+    def _no_lr(self, *_: Any) -> None:
+        raise AttributeError("an optimizer has no `lr`; use `learning_rate`")
+
+    lr = property(_no_lr, _no_lr)  # assigning it would otherwise do nothing, silently
 
     def zero_grad(self) -> None:
         self.params.zero_grad()
@@ -114,6 +123,10 @@ class Optimizer(ABC):
         `weight` is this rank's number of samples, for unequal batches.
         """
         self.params._members.begin("step")
+        if (averaged := ambient.current().averaged) and not averaged.isdisjoint(self.params):
+            raise RuntimeError(
+                "cannot step inside ModelAverage.apply(), whose exit would undo it; leave the block first"
+            )
         rate = self._learning_rate
         if callable(rate):
             rate = check_number(rate(self.steps), f"the learning rate of step {self.steps}", least=0)

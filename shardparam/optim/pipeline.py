@@ -63,8 +63,8 @@ class Pipeline:
 
     def run(self, call: str, weight: float | None, rate: float) -> tuple[bool, float | None]:
         """Collective over the world. Returns whether a step was made, and the global norm if one was computed."""
-        schedule, dense, sparse, no_samples = self._reducer.begin(call, True, weight)
-        if no_samples:
+        schedule, dense, sparse, weights = self._reducer.begin(call, True, weight)
+        if weights is not None and not weights.any():
             return False, None
         works = [*map(self._dense_work, dense), *(self._sparse_work(*entry) for entry in sparse)]
         norm = None

@@ -1,6 +1,6 @@
 """Optimizer state: lazy clones of the parameters, cut further over their replicas."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,8 @@ from shardparam.layout.shares import share_layout
 from shardparam.optim import columns as c
 from shardparam.parameters.members import Members
 from shardparam.parameters.parameter import Parameter
-from shardparam.parameters.parameter_tuple import ParameterTuple
 from shardparam.parameters.reduction import Route, route_over_replicas
-from shardparam.parameters.sharded import edits
+from shardparam.parameters.sharded import edits, refuse_inside_gathered
 
 COUNTER = MetaTensor(Zero(), (), np.dtype(np.int64))
 _COLUMNS = {"velocity": c.FIRST, "moment1": c.FIRST, "window": c.FIRST, "moment2": c.SECOND, "master": c.MASTER}
@@ -25,6 +24,8 @@ class State:
     """The state of a tuple's float parameters, made when first asked for. `slots` gives its names and dtypes."""
 
     def __init__(self, members: Members, slots: Callable[[np.dtype], dict[str, np.dtype]], counted: bool) -> None:
+        if not members.parameters:
+            raise ValueError("the optimizer was given no parameters")
         keys = {id(v): key for key, v in members.by_key.items()}
         self.parameters = [p for p in members.parameters if p.dtype in FLOATS]
         self.keys = [keys[id(p)] for p in self.parameters]
@@ -63,13 +64,21 @@ class State:
             self._made[i] = {}
             for slot, (meta, placed) in wanted.items():
                 clone = self._made[i][slot] = p._link(p._twin(f"{slot}.{self.keys[i]}", meta, placed))
-                clone._stop_gradient, clone._named, clone._partial_grad = True, True, ()
+                _untrained(clone, p._layerwise)
                 self._placements[clone] = (placed, p._layerwise)
         return self._made[i]
 
-    def as_tuple(self, wanted: Callable[[Parameter], bool], counters: list[Parameter]) -> ParameterTuple:
-        kept = [i for i, p in enumerate(self.parameters) if wanted(p) or i in self._made]
-        return ParameterTuple([*(clone for i in kept for clone in self.of(i).values()), *counters])
+    def __reduce__(self) -> Any:
+        raise TypeError("an optimizer cannot be copied or pickled; carry its state over with sp.save and sp.load")
+
+    def clones(self, indices: Iterable[int]) -> list[Parameter]:
+        refuse_inside_gathered("use optimizer state")
+        self.refresh_if_edited()
+        return [clone for i in indices for clone in self.of(i).values()]
+
+    def is_used(self, i: int) -> bool:
+        """Whether a parameter is trained now, or has state from earlier."""
+        return self.parameters[i].requires_grad or any(clone.is_init for clone in self._made.get(i, {}).values())
 
     def segments(self, plan: Plan, owners: np.ndarray, origins: Any = 0) -> tuple[np.ndarray, np.ndarray]:
         """The kernels' table for a plan whose tensor `t` starts at element `origins[t]` of parameter `owners[t]`.
@@ -103,9 +112,12 @@ class State:
 
 def counter(members: Members, name: str) -> Parameter:
     """A lazy count that every rank keeps, in the members' world."""
-    made = Parameter(COUNTER, name, requires_grad=False)
-    made._world, made._home = members.world, members.world.transport.home
-    return made
+    return _untrained(members.parameters[0]._twin(name, COUNTER), layerwise=False)
+
+
+def _untrained(clone: Parameter, layerwise: bool) -> Parameter:
+    clone._stop_gradient, clone._named, clone._partial_grad, clone._layerwise = True, True, (), layerwise
+    return clone
 
 
 def count_in(counter: Parameter) -> int:

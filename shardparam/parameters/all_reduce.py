@@ -9,22 +9,28 @@ from shardparam.parameters.gradient import frozen
 from shardparam.parameters.members import Members
 from shardparam.parameters.parameter import Parameter
 from shardparam.parameters.reduction import Reducer, Schedule, Written, route_over_replicas
-from shardparam.parameters.sharded import refuse_inside_gathered
 
 
 def all_reduce_grads(members: Members, mean: bool, weight: float | None) -> None:
     """Collective over the world: reduce each gradient over its parameter's replicas."""
-    refuse_inside_gathered("reduce gradients")
+    members.begin("reduce gradients")
     if not check_flag(mean, "all_reduce_grads' mean") and weight is not None:
         raise ValueError("a weight gives a weighted mean; leave out either weight or mean=False")
+    for p in () if mean else members.parameters:
+        p._check_summable()
+    reducer = members.cached("reducer", lambda: reducer_over_replicas(members, members.parameters))
+    reduce_into_buffers(reducer, f"all_reduce_grads(mean={bool(mean)})", mean, weight)
 
-    def build() -> Reducer:
-        shared = [p for p in members.parameters if not p._layerwise]
-        return Reducer(members.world, shared, list(map(route_over_replicas, shared)), members.details)
 
-    reducer = members.cached("reducer", build)
+def reducer_over_replicas(members: Members, parameters: list[Parameter]) -> Reducer:
+    shared = [p for p in parameters if not p._layerwise]
+    return Reducer(members.world, shared, list(map(route_over_replicas, shared)), members.details)
+
+
+def reduce_into_buffers(reducer: Reducer, call: str, mean: bool, weight: float | None) -> None:
+    """Collective over the world: add each local part's sum to the reduced part."""
     parameters = reducer.parameters
-    schedule, dense, sparse, _ = reducer.begin(f"all_reduce_grads(mean={bool(mean)})", mean, weight)
+    schedule, dense, sparse, _ = reducer.begin(call, mean, weight)
     pending = [total for total in dense if total.bucket.pending]
     if pending:
         schedule.prepared = schedule.prepared or _prepare(schedule, parameters)

@@ -15,9 +15,9 @@ Gradient = np.ndarray | SelectedRows
 
 
 class Averaged(NamedTuple):
-    """Marks a local part that `gathered` has averaged: along which axes that split it, and whether with weights."""
+    """Marks a gradient that `gathered` has averaged. It stays until the gradient is reduced or cleared."""
 
-    axes: tuple[int, ...]
+    scattered: bool  # each slice holds other ranks' samples, already weighted, so a step's weights do not apply
     weighted: bool
 
 
@@ -25,6 +25,13 @@ def frozen(gradient: Gradient) -> Gradient:
     if isinstance(gradient, SelectedRows):
         return SelectedRows(gradient.rows, read_only(gradient.values))
     return read_only(gradient)
+
+
+def scaled(gradient: Gradient, factor: float, out: np.ndarray | None = None) -> Gradient:
+    if isinstance(gradient, SelectedRows):
+        return SelectedRows(gradient.rows, scaled(gradient.values, factor))
+    out = np.empty_like(gradient) if out is None else out
+    return np.multiply(gradient, widened(gradient.dtype).type(factor), out=out, casting="unsafe")
 
 
 class Differentiable(Variable):
@@ -38,14 +45,18 @@ class Differentiable(Variable):
     def grad(self) -> Any:
         """`None`, or the gradient of this rank's slice: an array or `SelectedRows`. A reduced one is read-only."""
         local, reduced = self._local, self._reduced
+        self._owned = None  # the caller may keep it
         if local is None or reduced is None:
             return reduced if local is None else local
         return frozen(self._sum(reduced, local))
 
     @grad.setter
     def grad(self, value: Any) -> None:
-        local = None if value is None else self._fitted(value)
-        self._reduced = self._averaged = self._owned = None
+        if value is None:
+            self.zero_grad()
+            return
+        local = self._fitted(value)
+        self._reduced = self._owned = None
         self._local = local
 
     def zero_grad(self) -> None:
@@ -63,6 +74,9 @@ class Differentiable(Variable):
             local += addend
         else:
             self._keep(self._sum(local, addend))
+
+    def _check_summable(self) -> None:
+        """Raise if the local part cannot be told from what is already reduced."""
 
     def _add_fresh(self, gradient: Gradient) -> None:
         """Accumulate a gradient that nobody else refers to."""
@@ -86,17 +100,11 @@ class Differentiable(Variable):
         return np.add(self._dense(a), self._dense(b), out=np.empty(self.slice_shape, self._dtype))
 
     def _scale_grad(self, factor: float) -> None:
-        def scaled(gradient: Gradient, out: np.ndarray | None) -> Gradient:
-            if isinstance(gradient, SelectedRows):
-                return SelectedRows(gradient.rows, scaled(gradient.values, None))
-            out = np.empty_like(gradient) if out is None else out
-            return np.multiply(gradient, widened(self._dtype).type(factor), out=out, casting="unsafe")
-
         local, reduced = self._local, self._reduced
         if local is not None:
-            self._keep(scaled(local, self._owned if local is self._owned else None))
+            self._keep(scaled(local, factor, self._owned if local is self._owned else None))
         if reduced is not None:
-            self._reduced = frozen(scaled(reduced, self._buffer if isinstance(reduced, np.ndarray) else None))
+            self._reduced = frozen(scaled(reduced, factor, self._buffer if isinstance(reduced, np.ndarray) else None))
 
     def _fitted(self, value: Any) -> Gradient:
         """`value` with the slice's shape and dtype, contiguous; itself if it is all that."""
@@ -143,7 +151,7 @@ class Differentiable(Variable):
         return SelectedRows(rows, values.astype(self._dtype).reshape(len(rows), *row_shape))
 
     def _check_movable(self, layout: Layout | None) -> None:
-        if self.grad is not None and self._box_in(layout) != self.slices:
+        if self.grad is not None and layout != self._layout:
             raise ValueError(f"cannot move {self._name!r} to {layout} while it has a gradient; step or zero_grad first")
 
     def _place(self, layout: Layout | None, data: np.ndarray | None) -> None:

@@ -120,7 +120,8 @@ class Parameter(Differentiable):
 
     @layerwise_parallel.setter
     def layerwise_parallel(self, flag: bool) -> None:
-        self._layerwise = check_flag(flag, f"layerwise_parallel of {self._name!r}")
+        if check_flag(flag, f"layerwise_parallel of {self._name!r}") != self._layerwise:
+            self._layerwise, self._synced = bool(flag), False
         edits.count += 1
 
     @property

@@ -1,7 +1,7 @@
 """`ParameterTuple`: a model's parameters, and the collectives that act on all of them."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
@@ -24,8 +24,11 @@ class ParameterTuple(tuple[Any, ...]):
     _members: Members
 
     def __new__(cls, iterable: Iterable[Any] = ()) -> Self:
-        if not isinstance(iterable, Iterable):
-            raise WrongTypeError(f"expected a list of parameters, not {iterable!r}; put a single one in a list")
+        if isinstance(iterable, str | Mapping) or not isinstance(iterable, Iterable):
+            raise WrongTypeError(
+                f"expected a list of parameters, not {type(iterable).__name__}; "
+                "put a single one in a list, and pass an optimizer's params or a dict's values()"
+            )
         self = super().__new__(cls, iterable)
         self._members = Members(self)
         return self

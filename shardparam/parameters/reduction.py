@@ -14,7 +14,6 @@ from shardparam.base.errors import CollectiveError, check_number
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.group import Details
 from shardparam.comm.plan import Plan, Terms
-from shardparam.layout.layout import Layout, ranks_along
 from shardparam.layout.shares import share_edges
 from shardparam.parameters.gradient import Averaged, Gradient
 from shardparam.parameters.parameter import Parameter
@@ -40,19 +39,23 @@ def route_over_replicas(p: Parameter) -> Route:
     return Route(p._replicas, edges, p._partial_axes(p._partial_grad, p._layout))
 
 
+def check_weight(weight: Any) -> float | None:
+    return None if weight is None else check_number(weight, "weight, this rank's number of samples,", least=0)
+
+
 class Weighing(NamedTuple):
     """What decides the weights and the divisor of a sum."""
 
     ranks: tuple[int, ...]
     dev_mat: tuple[int, ...]
     partial: tuple[int, ...]
-    averaged: tuple[int, ...]  # axes whose samples each term already stands for
+    even: bool  # the terms are already weighted
 
     def factors(self, mean: bool, weights: np.ndarray | None) -> tuple[np.ndarray, float]:
         parts = math.prod(self.dev_mat[axis] for axis in self.partial)
-        if weights is None or len(self.ranks) == 1:
+        if weights is None or self.even or len(self.ranks) == 1:
             return np.ones(len(self.ranks)), len(self.ranks) / parts if mean else 1.0
-        mine = np.array([weights[list(ranks_along(self.dev_mat, self.averaged, rank))].sum() for rank in self.ranks])
+        mine = weights[list(self.ranks)]
         # A power of two brings the largest weight to at most 1, exactly, so that no product overflows.
         mine = np.ldexp(mine, -math.frexp(mine.max())[1])
         return mine, float(mine.sum()) / parts or 1.0
@@ -125,7 +128,7 @@ class Sums(NamedTuple):
     schedule: Schedule
     dense: list[DenseSum]
     sparse: list[tuple[int, SelectedRows]]  # already reduced, merged and cut to the slice's rows
-    no_samples: bool  # the weights add up to zero
+    weights: np.ndarray | None  # by rank of the world
 
 
 class Reducer:
@@ -136,8 +139,7 @@ class Reducer:
 
     def begin(self, call: str, mean: bool, weight: float | None) -> Sums:
         """Collective over the world: agree on the gradients, and reduce the sparse ones. No parameter changes."""
-        if weight is not None:
-            weight = check_number(weight, "weight, this rank's number of samples,", least=0)
+        weight = check_weight(weight)
         flags, local, reduced, marks = self._survey(ignored=weight == 0)
         for i in self._own:
             flags[i] = 0
@@ -167,7 +169,7 @@ class Reducer:
             if bucket.pending and any(reduced[i] is not None for i in bucket.indices):
                 earlier = [None if (g := reduced[i]) is None else self.parameters[i]._dense(g) for i in bucket.indices]
             dense.append(DenseSum(bucket, arrays, earlier, bucket.weighing.factors(mean, by_rank)))
-        return Sums(schedule, dense, sparse, by_rank is not None and not by_rank.any())
+        return Sums(schedule, dense, sparse, by_rank)
 
     def _survey(self, ignored: bool) -> tuple[bytearray, list[Any], list[Any], dict[int, Averaged]]:
         local = [p._local for p in self.parameters]
@@ -179,7 +181,7 @@ class Reducer:
             elif ignored or reduced[i] is not None or type(local[i]) is not np.ndarray or p._averaged:
                 if p._averaged:
                     marks[i] = p._averaged
-                if ignored and not (p._averaged and p._averaged.axes):
+                if ignored and not (p._layerwise or (p._averaged and p._averaged.scattered)):
                     local[i] = None
                 flags[i] = _flags(local[i], reduced[i])
         return flags, local, reduced, marks
@@ -241,10 +243,8 @@ class Reducer:
         schedule, buckets = Schedule(), defaultdict(list)
         for i, (p, route, flag) in enumerate(zip(self.parameters, self.routes, flags)):
             if flag & (_LOCAL | _REDUCED):
-                averaged = marks[i].axes if i in marks else ()
-                layout: Layout = p._placement
-                dev_mat = layout.dev_mat if route.partial or averaged else (layout.size,)
-                weighing, pending = Weighing(route.ranks, dev_mat, route.partial, averaged), bool(flag & _LOCAL)
+                dev_mat, even = p._placement.dev_mat if route.partial else (), i in marks and marks[i].scattered
+                weighing, pending = Weighing(route.ranks, dev_mat, route.partial, even), bool(flag & _LOCAL)
                 schedule.active.append(i)
                 if flag & _DENSE:
                     buckets[weighing, p.dtype, pending].append(i)

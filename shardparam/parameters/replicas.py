@@ -13,7 +13,7 @@ from shardparam.base.text import name_ranks
 from shardparam.comm.group import Details
 from shardparam.comm.plan import Plan, broadcast_edges
 from shardparam.comm.views import move
-from shardparam.init.initializer import FromArray, Initializer, Seeded
+from shardparam.init.initializer import FromArray, Initializer
 from shardparam.layout.boxes import part
 from shardparam.parameters.members import Members
 from shardparam.parameters.variable import Variable
@@ -45,12 +45,10 @@ def initialize(members: Members) -> None:
     members.begin("call init_data")
     world, variables = members.world, members.variables
     states = bytes(map(_state, variables))
-    keys = (
-        [v._key if v._meta and isinstance(v._meta.init, Seeded) else None for v in variables] if world.size > 1 else []
-    )
-    first_states, first_keys, anywhere = world.agree(
+    origins = [v._origin for v in variables] if world.rank == 0 and world.size > 1 else []
+    first_states, first_origins, anywhere = world.agree(
         "init_data()",
-        (states, keys, int.from_bytes(states)),
+        (states, origins, int.from_bytes(states)),
         lambda a, b: (a[0], a[1], a[2] | b[2]),
         members.details,
     )
@@ -66,9 +64,9 @@ def initialize(members: Members) -> None:
             f"{name!r} from {v._meta.init.signature}" for name, v, _, seen in table if seen == _RECIPE and v._meta
         )
         world.agree("init_data()'s initializers", details=Details(recipes))
-    for variable, key, state in zip(variables, first_keys, states):
-        if key is not None and state != _SYNCED:
-            variable._adopted_key = key
+    for variable, origin, state in zip(variables, first_origins, states):
+        if state != _SYNCED:
+            variable._take_origin(*origin)
     _scatter(members, [v for _, v, first, _ in table if first == _WHOLE])
     derived = [v for v in variables if isinstance(v.init_mode, Derived)]
     for variable in variables:

@@ -1,6 +1,7 @@
 """`Sharded`: one rank's slice of a global array, lazy or in memory. It is the base of `Variable`."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,9 +11,9 @@ from shardparam.base import allocation, ambient
 from shardparam.base.dtypes import NAMES, as_array, as_dtype, check_cast, float64
 from shardparam.base.errors import WrongTypeError
 from shardparam.comm.world import world
-from shardparam.init.initializer import FromArray, Initializer, Site
+from shardparam.init.initializer import FromArray, Initializer, Seeded, Site
 from shardparam.init.meta import MetaTensor
-from shardparam.init.streams import mix, next_stream
+from shardparam.init.streams import Stream, mix, next_stream
 from shardparam.layout.boxes import Box, Shape, part, shape_of, whole
 from shardparam.layout.layout import Layout, as_layout, replicated
 from shardparam.parameters.reshard import reshard
@@ -41,7 +42,6 @@ class Sharded:
     _meta: MetaTensor | None = None  # the recipe; a light one outlives `init_data`, for `preview`
     _data: np.ndarray | None = None
     _box: Box | None = None  # caches `slices`
-    _adopted_key: int | None = None  # rank 0's, once a tuple has been initialized
     _placed = False  # `init_data` has fixed the layout
     _synced = False  # a tuple has made the replicas agree
     _gathered = False
@@ -198,15 +198,21 @@ class Sharded:
             self._meta = MetaTensor(FromArray(given), self._shape, self._dtype)
 
     @property
-    def _key(self) -> int:
-        if self._adopted_key is not None:
-            return self._adopted_key
-        return self._stream.key(self._meta.init.seed if self._meta else None)
+    def _origin(self) -> tuple[Stream, int | None]:
+        """What decides the random values besides the initializer's law: the stream, and the initializer's own seed."""
+        return self._stream, self._meta.init.seed if self._meta else None
+
+    def _take_origin(self, stream: Stream, seed: int | None) -> None:
+        self._stream = stream
+        if self._meta and isinstance(init := self._meta.init, Seeded) and init.seed != seed:
+            self._meta = MetaTensor(dataclasses.replace(init, seed=seed), self._shape, self._dtype)
 
     def _site(self, layout: Layout | None, rank: int) -> Site:
+        stream, seed = self._origin
+        key = stream.key(seed)
         if layout is not None:
-            return Site(self._shape, self._dtype, self._key, layout.slice_index(rank))
-        return Site(self._shape, self._dtype, mix(self._key, "rank", rank) if self._layerwise else self._key)
+            return Site(self._shape, self._dtype, key, layout.slice_index(rank))
+        return Site(self._shape, self._dtype, mix(key, "rank", rank) if self._layerwise else key)
 
     def _make(self, layout: Layout | None, rank: int, box: Box) -> np.ndarray:
         assert self._meta

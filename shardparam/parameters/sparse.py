@@ -75,9 +75,10 @@ class SelectedRows:
 
 def reduce_rows(group: Communicator, mine: SelectedRows, weights: np.ndarray, divisor: float) -> SelectedRows:
     """Collective over `group`: the ranks' weighted sum over `divisor`, merged. Only touched rows travel."""
-    mine = mine.merged()
     if group.size == 1:
-        return mine
+        return mine.merged()
+    if mine.dtype.itemsize > 2:  # 16-bit rows are rounded only once, at the end
+        mine = mine.merged()
     rows = group.collect("the reduction of SelectedRows", mine.rows.tobytes())
     everyone = SelectedRows(np.frombuffer(b"".join(rows), np.int64), group.all_gather(mine.values))
     return everyone.merged(np.repeat(weights, [len(raw) // 8 for raw in rows]), divisor)

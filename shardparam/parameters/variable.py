@@ -200,7 +200,7 @@ class Variable(Sharded):
             twin._data, twin._rows = None if self._data is None else self._data.copy(), copy.deepcopy(self._rows)
         else:
             twin._meta, twin._shape, twin._dtype, twin._layout = meta, meta.shape, meta.dtype, layout
-            twin._data = twin._box = twin._adopted_key = None
+            twin._data = twin._box = None
             twin._stream, twin._placed, twin._synced = next_stream(name), False, False
         return twin
 

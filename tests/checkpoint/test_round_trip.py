@@ -127,6 +127,37 @@ def test_a_lenient_load_names_what_is_missing(tmp_path):
         sp.load(tmp_path / "c", [sp.Parameter(1.0, "b")], strict=False)
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_state_of_a_parameter_that_is_frozen_for_now(layerwise, shared_tmp_path):
+    def make():
+        params = [sp.Parameter(0.0, "w", layerwise_parallel=layerwise), sp.Parameter(0.0, "never", False)]
+        return params[0], sp.optim.SGD(params, 1.0, momentum=0.5)
+
+    (w, optimizer), (resumed, other), path = make(), make(), shared_tmp_path / "c"
+    w.grad = 2 if sp.world().rank else None
+    optimizer.step()
+    w.trainable = resumed.trainable = False
+    sp.save(path, optimizer.params, optimizer)
+    sp.load(path, other.params, other)
+    resumed.trainable, resumed.grad = True, 0
+    other.step()
+    assert resumed.data == (-3 * sp.world().rank if layerwise else -1.5)
+    assert not any("never" in name and "optimizer" in name for name in sp.open_checkpoint(path))
+
+
+def test_rolling_back_to_weights_alone_restarts_the_optimizer(tmp_path):
+    optimizer = sp.optim.Adam([w := sp.Parameter(0.0, "w")])
+    sp.save(tmp_path / "c", [w])
+    w.grad = 1
+    optimizer.step()
+    with pytest.raises(sp.CheckpointError, match="no optimizer state"):
+        sp.load(tmp_path / "c", [w], optimizer)
+    with pytest.warns(UserWarning, match="moment1"):
+        sp.load(tmp_path / "c", [w], optimizer, strict=False)
+    assert not any(v.data.any() for v in (w, *optimizer.state))
+
+
 def test_odd_arrays_are_stored_by_their_values(tmp_path):
     base = noise(0, (6, 8))
     values = {"column": base[:, 2:5], "transposed": base.T, "big-endian": base.astype(">f4")}

@@ -96,3 +96,18 @@ def test_the_local_launch_script(tmp_path):
     (tmp_path / "hosts").write_text("localhost slots=2\n" if jobs.mpi().is_open_mpi else "localhost:2\n")
     command[:1] = [jobs.ROOT / "launch" / "hostfile.sh", tmp_path / "hosts"]
     assert jobs.passes(command, env={"PYTHON": sys.executable}).split() == ["2", "2"]
+
+
+@pytest.mark.launches
+@pytest.mark.parametrize("how", ["run", "simulate"])
+def test_each_rank_runs_the_scripts_own_modules(how, tmp_path):
+    (tmp_path / "package").mkdir()
+    jobs.script(tmp_path / "package", "np.random.seed(0)\nmesh = sp.Mesh(x=-1)", "model.py")
+    code = """
+        unseeded = sp.world().all_gather(np.random.rand())
+        from package.model import mesh
+        mesh["x"].barrier()
+        import package.model
+        print(len(set(unseeded)), f"{np.random.rand():.4f}", package.model.mesh is mesh)
+        """
+    assert jobs.passes(jobs.launch(how, 2, jobs.script(tmp_path, code))) == "2 0.5488 True\n" * 2

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 from expect import close, matrix_layouts, noise, same_bits, two_axes
@@ -204,3 +206,24 @@ def test_bad_hyperparameters_raise_before_anything_changes(make, message):
     with pytest.raises(ValueError, match=message):
         make(params)
     assert not params[0].is_init
+
+
+@pytest.mark.ranks(2)
+def test_a_layerwise_gradient_counts_on_a_rank_without_samples():
+    p = parameter(0, layerwise_parallel=True)
+    optimizer, p.grad = sp.optim.SGD([p], 1.0), 1
+    optimizer.step(weight=sp.world().rank)
+    assert p.data == -1
+
+
+def test_what_would_silently_do_nothing_is_refused():
+    optimizer = sp.optim.SGD([parameter(0)], 1.0)
+    average = sp.optim.ModelAverage(optimizer.params, 0.5)
+    average.step()
+    with pytest.raises(AttributeError, match="learning_rate"):
+        optimizer.lr = 0.5
+    with pytest.raises(TypeError, match=r"sp\.save"):
+        copy.deepcopy(optimizer)
+    with pytest.raises(RuntimeError, match="undo"), average.apply():
+        optimizer.step()
+    optimizer.step()

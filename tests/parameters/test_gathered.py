@@ -64,3 +64,28 @@ def test_mistakes(shared_tmp_path):
             optimizer.step(outside)
         optimizer.zero_grad()
     same_bits(p.gather(), START)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("sharding", [1, 2, 4])
+def test_blocks_with_different_weights_add_up_alike_on_every_mesh(sharding):
+    mesh, rank = sp.Mesh(rep=-1, dp=sharding), sp.world().rank
+    params = sp.ParameterTuple(sp.Parameter(np.zeros(4), layout=layout) for layout in (mesh.layout("dp"), None))
+    optimizer = sp.optim.SGD(params, 1.0)
+    for weights, gradients in [((1, 1, 6, 0), (8, 8, 0, np.nan)), ((3, 3, 2, 0), (0, 0, 4, np.nan))]:
+        with params.gathered("dp", weights[rank]):
+            for p in params:
+                p.grad = np.full(4, gradients[rank])
+    for p in params:
+        p.grad = p.grad * 2
+    optimizer.step((4, 4, 8, 0)[rank])
+    for p in params:
+        close(p.gather(), [-2 * (2 + 1)] * 4)
+
+
+@pytest.mark.ranks(4)
+def test_two_meshes_are_refused():
+    layouts = sp.Mesh(dp=2, tp=2).layout("dp", "tp"), sp.Mesh(tp=2, dp=2).layout("tp", "dp")
+    params = sp.ParameterTuple(sp.Parameter(START, layout=layout) for layout in layouts).init_data()
+    with pytest.raises(ValueError, match="one mesh"), params.gathered("dp"):
+        pass

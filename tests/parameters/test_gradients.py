@@ -148,3 +148,20 @@ def test_integers_have_no_gradient_and_rows_are_integers():
         sp.SelectedRows([0.5], [1.0])
     with pytest.raises(ValueError, match="one row of values"):
         sp.SelectedRows([0, 1], [1.0])
+
+
+def test_an_accumulated_gradient_that_was_handed_out_is_not_written_to():
+    a, b = params = sp.ParameterTuple([zeros(name="a"), zeros(name="b")])
+    a.accumulate_grad(8)
+    b.grad = a.grad
+    params.scale_grads(0.5)
+    a.accumulate_grad(1)
+    assert (a.grad, b.grad) == (5, 4)
+
+
+@pytest.mark.ranks(2)
+def test_repeated_float16_rows_are_rounded_once():
+    p, rows = zeros((3,), np.float16), [1, 1] * sp.world().rank
+    p.grad = sp.SelectedRows(rows, [40000] * len(rows))
+    sp.ParameterTuple([p]).all_reduce_grads()
+    assert p.grad.to_dense(3).tolist() == [0, 40000, 0]

@@ -79,3 +79,22 @@ def test_summary_of_a_model_that_fits_no_machine():
     assert summary.state_bytes == values // 1024 * 12
     assert "70,061,654,016 values on 1,024 ranks" in summary and "(-, tp)" in summary
     assert not any(p.is_init for p in params)
+
+
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("seed", [None, 7])
+def test_a_later_initializer_draws_from_rank_0s_stream(seed):
+    meta = sp.initializer(sp.init.Normal(seed=seed), 5)
+    sp.set_seed(42)
+    expected = sp.Parameter(meta, "w").init_data().data
+    sp.set_seed(42 + sp.world().rank)
+    (p,) = sp.ParameterTuple([sp.Parameter(sp.initializer("zeros", 5), "w")]).init_data()
+    p.set_parameter_data(meta)
+    same_bits(p.data, expected)
+
+
+@pytest.mark.ranks(2)
+def test_copies_that_stop_being_layerwise_are_made_equal():
+    params = sp.ParameterTuple([sp.Parameter(float(sp.world().rank), layerwise_parallel=True)]).init_data()
+    params[0].layerwise_parallel = False
+    assert params.init_data()[0].data == 0

@@ -60,7 +60,8 @@ def tiny_torch_job(store):
         optimizer.zero_grad()
         (net(torch.ones(4, 16)) - 1).square().sum().backward()
         optimizer.step()
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
+    os._exit(0)  # Gloo's threads can crash an orderly exit; skipping it only favours the twin
 
 
 def summary():

@@ -72,19 +72,19 @@ def file_errors(action: str) -> Iterator[None]:
         raise CheckpointError(f"cannot {action}: {error}") from error
 
 
-def open_catalog(path: Any, pinned: bool = False) -> Catalog:
+def open_catalog(path: Any, pinned: bool = False, listing: bool = False) -> Catalog:
     path = folder.readable(as_path(path).removesuffix(os.sep + manifest.NAME))
     with file_errors(f"read {path}"):
         names = sorted(os.listdir(path)) if os.path.isdir(path) else None
         record, index = None, dict[str, str]()
         if names is None:
-            files = [StoredFile(path, None, pinned)]
+            files = [StoredFile(path, None, pinned, listing)]
         elif manifest.NAME in names:
             record = manifest.read(os.path.join(path, manifest.NAME))
-            files = [StoredFile(os.path.join(path, name), sums, pinned) for name, sums in record.files.items()]
+            files = [StoredFile(os.path.join(path, name), sums, pinned, listing) for name, sums in record.files.items()]
         else:
             listed, index = _foreign_files(path, [name for name in names if not name.startswith(".")])
-            files = [StoredFile(os.path.join(path, name), None, pinned) for name in listed]
+            files = [StoredFile(os.path.join(path, name), None, pinned, listing) for name in listed]
     for file in files:
         if record is None and "shardparam" in file.metadata:
             raise CheckpointError(

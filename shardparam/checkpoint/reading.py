@@ -28,14 +28,14 @@ def _identity(status: os.stat_result) -> tuple[int, ...]:
 class StoredFile:
     """A file whose header has been read. If `pinned`, it stays open, so that replacing its path changes nothing."""
 
-    def __init__(self, path: str, sums: Checksums | None, pinned: bool) -> None:
+    def __init__(self, path: str, sums: Checksums | None, pinned: bool, listing: bool) -> None:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             raise CheckpointError(f"{path} is not a regular file")
         self.path, self.size, self.sums, self._identity = path, status.st_size, sums, _identity(status)
         if sums and sums.size != self.size:
             raise CheckpointError(f"{path} is damaged: it has {self.size} bytes, but {sums.size} were written")
-        self.entries, self.metadata = read_header(path)
+        self.entries, self.metadata = read_header(path, listing)
         self.data_start = self.size - sum(entry.nbytes for entry in self.entries)
         self.unchecked = set(range(-(-(self.size - self.data_start) // BLOCK_BYTES)) if sums else ())  # blocks
         self._pinned: int | None = None

@@ -48,7 +48,16 @@ def is_absurd(shape: Shape) -> bool:
     return len(shape) > 32 or math.prod(filter(None, shape)) >= 1 << 58
 
 
-def read_header(path: str) -> tuple[list[Entry], dict[str, str]]:
+def _dtype(code: str, listing: bool) -> np.dtype:
+    """For a `listing`, whose values nobody reads, a bfloat16 is only two named bytes: ml_dtypes is slow to import."""
+    return np.dtype([("bfloat16", "V2")]) if listing and code == "BF16" else named(_DTYPES[code])
+
+
+def dtype_name(dtype: np.dtype) -> str:
+    return dtype.names[0] if dtype.names else NAMES.get(dtype) or dtype.name
+
+
+def read_header(path: str, listing: bool) -> tuple[list[Entry], dict[str, str]]:
     """The tensors in the order of their bytes, and the metadata. The library has checked that they tile the file."""
     from safetensors import SafetensorError, safe_open
 
@@ -67,7 +76,8 @@ def read_header(path: str) -> tuple[list[Entry], dict[str, str]]:
             raise CheckpointError(f"{path}: {name!r} has the dtype {code}, which NumPy cannot hold")
         if is_absurd(shape):
             raise CheckpointError(f"{path}: {name!r} has the absurd shape {shape}")
-    return [Entry(name, named(_DTYPES[code]), shape) for name, code, shape in described], metadata
+    dtypes = {code: _dtype(code, listing) for code in {code for _, code, _ in described}}
+    return [Entry(name, dtypes[code], shape) for name, code, shape in described], metadata
 
 
 def in_file_order(entries: Iterable[Entry]) -> list[Entry]:
@@ -83,7 +93,7 @@ def write_file(path: str, entries: list[Entry], metadata: dict[str, str], arrays
         if entry.name in header:
             raise CheckpointError(f"cannot store a tensor under the name {entry.name!r}, which is taken; rename it")
         header[entry.name] = {
-            "dtype": _CODES[NAMES.get(entry.dtype) or entry.dtype.name],
+            "dtype": _CODES[dtype_name(entry.dtype)],
             "shape": entry.shape,
             "data_offsets": (total, total := total + entry.nbytes),
         }

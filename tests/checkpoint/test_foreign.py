@@ -124,7 +124,8 @@ def test_we_read_what_pytorch_writes_from_two_ranks(tmp_path):
         mesh, whole = init_device_mesh("cpu", (2,)), torch.arange(35.0).reshape(7, 5)
         state = {f"dim{d}": distribute_tensor(whole, mesh, [Shard(d)]) for d in (0, 1)} | {"whole": whole}
         dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(f"{sys.argv[1]}/c", save_distributed=True))
-        dist.destroy_process_group()
+        dist.barrier()
+        os._exit(0)  # Gloo's threads can crash an orderly exit
         """
     command = [sys.executable, jobs.script(tmp_path, code), tmp_path]
     for process in [jobs.start([*command, rank], env={"GLOO_SOCKET_IFNAME": "lo"}) for rank in range(2)]:

@@ -72,8 +72,8 @@ def save_to_disk():
     }
 
 
-def load(shapes, dim, dtype="float32"):
-    folder, (ours, theirs) = scratch("/dev/shm"), models(shapes, 0, dtype)
+def load(shapes, dim, dtype="float32", parent="/dev/shm"):
+    folder, (ours, theirs) = scratch(parent), models(shapes, 0, dtype)
     sp.save(f"{folder}/ours", ours)
     dcp.save(theirs, checkpoint_id=f"{folder}/theirs")
     ours, theirs = models(shapes, dim, dtype)
@@ -91,8 +91,10 @@ def plain_copy():
 
 case("save GPT-2 to memory-backed files", "targets", {"DCP": 2}, save, GPT2)
 case("save GPT-2 to disk", "targets", {"raw write": 1 / 1.2}, save_to_disk)
-case("load GPT-2", "targets", {"DCP": 2}, load, GPT2, 0)
+case("load GPT-2 from memory-backed files", "targets", {"DCP": 2}, load, GPT2, 0)
 case("load GPT-2 under another layout", "targets", {"DCP": 2}, load, GPT2, 1)
+case("load GPT-2 from a disk's page cache", "sweep", {}, load, GPT2, 0, parent="/var/tmp")
+case("the same under another layout", "sweep", {}, load, GPT2, 1, parent="/var/tmp")
 case("plain NumPy copy of GPT-2's size, on each rank", "sweep", {}, plain_copy)
 for _name, _shapes, _dtype in [
     ("2,000 tensors of 64", [(64,)] * 2000, "float32"),

@@ -8,6 +8,7 @@ import contextlib
 import inspect
 import io
 import shutil
+import sys
 import tempfile
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -68,6 +69,14 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     if launcher.launch() and _real_ranks(config) is None:
         terminalreporter.write_line("shardparam: multi-rank tests were simulated; pass --with-mpi for real ranks")
+
+
+def pytest_unconfigure(config: pytest.Config) -> None:
+    """No rank exits, which may end the job, before rank 0 has printed the report."""
+    if real := _real_ranks(config):
+        sys.stdout.flush()
+        with contextlib.suppress(CollectiveError):
+            real.agree("the end of pytest")
 
 
 @pytest.fixture

@@ -127,6 +127,8 @@ def _leave() -> None:
     started_by_program = "mpi4py.MPI" in sys.modules
     if not is_guarded() or (started_by_program and not launcher.mpi_is_running()):
         return
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()  # another rank's failure may end this one while it stays
     try:
         mpi = start_mpi()
     except RuntimeError:  # ranks that need MPI fail in the same way, and say so

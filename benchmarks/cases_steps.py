@@ -58,7 +58,7 @@ def with_gradients(params, finish):
 
 
 def gradient_mean(shapes):
-    params, theirs = declare(shapes), Buckets(shapes)
+    params, theirs = declare(shapes).init_data(), Buckets(shapes)
     flat = filled(theirs.flat.numel())
 
     def plain():
@@ -66,6 +66,18 @@ def gradient_mean(shapes):
         np.multiply(flat, 1 / COMM.size, out=flat)
 
     return {"ours": with_gradients(params, params.all_reduce_grads), "Gloo": theirs.mean, "mpi4py": plain}
+
+
+def separate_gradient_mean(shapes):
+    """For tiny tensors, gathering them into a bucket is the work; so here one peer starts from separate ones too."""
+    contenders, separate, bucket = gradient_mean(shapes), [torch.ones(shape) for shape in shapes], Buckets(shapes)
+
+    def packing():
+        torch.cat(separate, out=bucket.flat)
+        bucket.mean()
+        torch._foreach_copy_(separate, bucket.views)
+
+    return {"ours": contenders["ours"], "Gloo, packing them": packing, "Gloo, already flat": contenders["Gloo"]}
 
 
 def broadcast(shapes):
@@ -155,7 +167,7 @@ for _dtype in ("float16", "bfloat16", "float64"):
     case(f"AdamW step, {_dtype}", "sweep", {}, step, MEDIUM, dtype=_dtype)
 case("AdamW step, one tensor of 100 M", "sweep", {}, step, [(100_000_007,)])
 case("AdamW step, 20,000 tensors of 7", "sweep", {}, step, [(7,)] * 20_000)
-case("mean of 20,000 gradients of 7", "sweep", {}, gradient_mean, [(7,)] * 20_000)
+case("mean of 20,000 gradients of 7", "sweep", {}, separate_gradient_mean, [(7,)] * 20_000)
 case("lazy sparse step, 4,096 of 200,000 rows", "sweep", {}, sparse_step, 200_000)
 for _dim in (0, 1, None):
     case(f"weight norm forward and backward, dim {_dim}", "sweep", {}, weight_norm, _dim)

@@ -127,5 +127,5 @@ def growth():
 def traffic():
     for ranks in (2, 4, 16, 64, 256):
         messages, sent, notes = json.loads(output(program("traffic", ranks)))
-        found = f"{sent / 2**20:.1f} MiB in {messages} messages of {sent // messages >> 10} KiB, and {notes} notes"
+        found = f"{sent / 2**20:.1f} MiB in {messages} messages of {sent // messages >> 10} KiB; notes: {notes}"
         yield {"name": f"{ranks} ranks", "found": found, "limit": "32 MiB", "met": sent <= 32 << 20}

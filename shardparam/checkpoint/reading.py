@@ -98,7 +98,7 @@ class Reader:
             if self._block is None:
                 self._block = np.empty(BLOCK_BYTES + 64, np.uint8)
             first = file.data_start + block * BLOCK_BYTES
-            # AMD CPUs copy four times slower into a buffer that lies a few bytes ahead of the source's alignment.
+            # Aligned like the source, to stay clear of the stall that `base.allocation` describes.
             raw = self._block[(first - address(self._block)) % 64 :][: min(BLOCK_BYTES, file.size - first)]
             self.read_into(file, first, raw)
             if xxhash.xxh3_64_hexdigest(raw.data) != file.sums.blocks[block]:

@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -55,7 +56,6 @@ class Variable(Sharded):
     ) -> None:  # fmt: skip
         self._rename(name)
         self.persistable = check_flag(persistable, "persistable")
-        self.clone_info = CloneInfo()
         self._type = VarType(type)
         self._dtype = ambient.current().default_dtype if dtype is None else as_dtype(dtype, repr(self._name))
         if stop_gradient is not None:
@@ -87,6 +87,10 @@ class Variable(Sharded):
     def name(self, name: str | None) -> None:
         self._rename(name)
         edits.count += 1
+
+    @functools.cached_property
+    def clone_info(self) -> CloneInfo:
+        return CloneInfo()
 
     @property
     def type(self) -> VarType:
@@ -187,6 +191,7 @@ class Variable(Sharded):
         """A shallow copy without what belongs to this object alone."""
         twin = object.__new__(self.__class__)
         twin.__dict__.update(self.__dict__)
+        twin.__dict__.pop("clone_info", None)
         return twin
 
     def _twin(self, name: str, meta: MetaTensor | None = None, layout: Layout | None = None) -> Self:
@@ -195,7 +200,7 @@ class Variable(Sharded):
         if self._gathered:
             refuse_inside_gathered(f"copy {self._name!r}")
         twin = self._blank()
-        twin._name, twin.clone_info = name, CloneInfo()
+        twin._name = name
         if meta is None:
             twin._data, twin._rows = None if self._data is None else self._data.copy(), copy.deepcopy(self._rows)
         else:

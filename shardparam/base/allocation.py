@@ -17,8 +17,8 @@ _CACHE_LINE = 64
 def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Zeros whose pages cost nothing until they are written.
 
-    A large array starts a cache line into a huge page. NumPy's lie 16 bytes into a small one, which splits every other vector
-    across two cache lines and leaves megabytes at both ends in small pages, where MPI copies far more slowly.
+    A large array starts a cache line into a huge page. NumPy's lie 16 bytes into a small one, which splits every
+    other vector across two cache lines and leaves both ends in small pages, where MPI copies far more slowly.
     """
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _HUGE_PAGE:

@@ -59,7 +59,7 @@ SUITE = """
 )
 def test_one_ranks_failure_gives_one_report_and_no_hang(real, summary, tmp_path):
     path = jobs.script(tmp_path, SUITE, "test_suite.py")
-    words = ["-m", "pytest", "-q", "-rN", "--color=no", "-p", "no:cacheprovider", path]
+    words = ["-m", "pytest", "-q", "-rN", "--color=no", "-p", "no:cacheprovider", "-p", "no:warnings", path]
     command = jobs.launch("mpirun", 3, *words, "--with-mpi") if real else [sys.executable, *words]
     outcome = jobs.run(command, cwd=tmp_path, timeout=90)
     assert outcome.status != 0 and outcome.out.count(summary) == 1, outcome.out + outcome.err

@@ -101,7 +101,8 @@ def main(argv: list[str] | None = None) -> int:
         at = words.index("--tensor-map")
         words[at : at + 2] = [f"--tensor-map={words[at + 1]}"]
     args = _parser().parse_args(words)
-    job.release()
+    if argv is None:  # the command joins no job, but a rank that calls this function is still in its own
+        job.release()
     try:
         return _dispatch(args)
     except KeyboardInterrupt:

@@ -25,7 +25,8 @@ MISTAKES = {
 
 def assert_ended(outcome, path):
     assert outcome.status != 0
-    assert outcome.err.count("Traceback") <= 1, outcome.err
+    chained = outcome.err.count("During handling of the above") + outcome.err.count("was the direct cause")
+    assert outcome.err.count("Traceback") - chained <= 1, outcome.err
     assert jobs.survivors(path) == []
 
 
@@ -82,7 +83,7 @@ def test_a_kill_or_ctrl_c_ends_the_job(how, victim, sign, tmp_path):
         """
         import signal
         signal.signal(signal.SIGINT, signal.default_int_handler) if '--real' in sys.argv else None
-        sp.world().barrier()
+        sp.world().all_reduce(np.ones(100_000, int))  # so that the signal meets the loop, and not an import
         if sp.world().rank == 1:
             print(os.getpid(), flush=True)
         while True:

@@ -15,8 +15,9 @@ import xxhash
 from shardparam.base.errors import CheckpointError, WrongTypeError
 from shardparam.checkpoint import folder, manifest
 from shardparam.checkpoint.manifest import Manifest
-from shardparam.checkpoint.reading import Piece, StoredFile, plan_reads, run_reads
+from shardparam.checkpoint.reading import Piece, plan_reads, run_reads
 from shardparam.checkpoint.safetensors_file import SHARDING_KEY, Entry, is_absurd
+from shardparam.checkpoint.stored_file import StoredFile
 from shardparam.layout.boxes import Box, Shape, whole
 
 _NUMBERED = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)")
@@ -35,7 +36,7 @@ class Tensor(NamedTuple):
     def read(self, box: Box, out: np.ndarray) -> None:
         """Check and copy a box."""
         with file_errors(f"read {self.name!r}"):
-            run_reads([(read, out) for read in plan_reads(self.pieces, box)], check=True)
+            run_reads(list(plan_reads(self.pieces, box, out, fresh=True)), check=True)
 
 
 class Catalog(NamedTuple):
@@ -133,33 +134,36 @@ def _offsets(file: StoredFile) -> dict[str, list[int]] | None:
 
 
 def _assemble(files: list[StoredFile], index: dict[str, str]) -> dict[str, Tensor]:
-    found: dict[str, list[tuple[Piece, Box]]] = {}
+    found: dict[str, list[tuple[Piece, Shape]]] = {}  # each piece with its first element's place
     for file in files:
         start, offsets = file.data_start, _offsets(file)
         for entry in file.entries:
             name, dtype, shape = entry
             if offsets is not None or index.get(name, file.path) == file.path:
-                box = (
-                    whole(shape) if offsets is None else tuple([slice(a, a + n) for a, n in zip(offsets[name], shape)])
-                )
-                found.setdefault(name, []).append((Piece(file, start, shape, dtype), box))
+                corner = (0,) * len(shape) if offsets is None else tuple(offsets[name])
+                found.setdefault(name, []).append((Piece(file, start, shape, dtype), corner))
             start += entry.nbytes
     return {name: _tensor(name, pieces) for name, pieces in found.items()}
 
 
-def _tensor(name: str, pieces: list[tuple[Piece, Box]]) -> Tensor:
-    first, box = pieces[0]
-    shape = tuple([side.stop for side in box])
-    if len(pieces) > 1 or shape != first.shape:
-        shape = tuple(max(side.stop for side in sides) for sides in zip(*(box for _, box in pieces)))
-        alike = all(piece.dtype == first.dtype and len(piece.shape) == len(first.shape) for piece, _ in pieces)
-        if not alike or is_absurd(shape) or sum(_signature(box) for _, box in pieces) != _signature(whole(shape)):
-            where = ", ".join(piece.file.path for piece, _ in pieces[:4])
-            raise CheckpointError(
-                f"the pieces of {name!r} in {where} {'overlap or leave gaps' if alike else 'differ in dtype or dims'}; "
-                "a file is missing, or the folder holds more than one model"
-            )
-    return Tensor(name, first.dtype, shape, pieces)
+def _tensor(name: str, placed: list[tuple[Piece, Shape]]) -> Tensor:
+    pieces, corners = zip(*placed)
+    alike = len({(piece.dtype, len(piece.shape)) for piece in pieces}) == 1
+    if not (tiling := alike and _tiling(corners, tuple([piece.shape for piece in pieces]))):
+        where = ", ".join(piece.file.path for piece in pieces[:4])
+        raise CheckpointError(
+            f"the pieces of {name!r} in {where} {'overlap or leave gaps' if alike else 'differ in dtype or dims'}; "
+            "a file is missing, or the folder holds more than one model"
+        )
+    return Tensor(name, pieces[0].dtype, tiling[0], list(zip(pieces, tiling[1])))
+
+
+@functools.lru_cache(maxsize=64)
+def _tiling(corners: tuple[Shape, ...], shapes: tuple[Shape, ...]) -> tuple[Shape, list[Box]] | None:
+    """The shape that these pieces cover exactly once, if they do, and their boxes."""
+    boxes = [tuple([slice(a, a + n) for a, n in zip(*piece)]) for piece in zip(corners, shapes)]
+    shape = tuple(max(side.stop for side in sides) for sides in zip(*boxes))
+    return None if is_absurd(shape) or sum(map(_signature, boxes)) != _signature(whole(shape)) else (shape, boxes)
 
 
 @functools.lru_cache(maxsize=1 << 16)

@@ -9,17 +9,18 @@ from shardparam.base import allocation
 from shardparam.base.dtypes import FLOATS
 from shardparam.base.errors import CheckpointError, check_flag
 from shardparam.checkpoint import manifest
-from shardparam.checkpoint.catalog import Catalog, open_catalog
+from shardparam.checkpoint.catalog import Catalog, Tensor, open_catalog
 from shardparam.checkpoint.contents import Contents, layout_record
-from shardparam.checkpoint.reading import Read, StoredFile, check_blocks, plan_reads, run_reads
+from shardparam.checkpoint.reading import Read, check_blocks, plan_reads, run_reads
+from shardparam.checkpoint.stored_file import StoredFile
 from shardparam.comm.group import Group
-from shardparam.layout.boxes import whole
+from shardparam.layout.boxes import Box, whole
 from shardparam.parameters.parameter_tuple import ParameterTuple
 from shardparam.parameters.variable import Variable
 
 
-def _reads_for(catalog: Catalog, key: str, v: Variable) -> list[Read] | None:
-    """What fills this rank's slice, or `None` if the name is not stored."""
+def _source(catalog: Catalog, key: str, v: Variable) -> tuple[Tensor, Box] | None:
+    """Where this rank's slice lies, or `None` if the name is not stored."""
     name, shape, box, record = key, v.shape, v.slices, catalog.manifest
     if record and key in record.layerwise:
         if not v._layerwise or (record.ranks, record.layerwise[key]) != (v._world.size, layout_record(v)):
@@ -38,18 +39,16 @@ def _reads_for(catalog: Catalog, key: str, v: Variable) -> list[Read] | None:
         raise CheckpointError(
             f"{key!r} is {v.dtype}, but {catalog.path} holds {tensor.dtype}; declare it with that dtype"
         )
-    return list(plan_reads(tensor.pieces, box))
+    return tensor, box
 
 
-def _blocks_to_check(
-    world: Group, catalog: Catalog, reads: list[tuple[Read, np.ndarray]]
-) -> list[tuple[StoredFile, int]]:
+def _blocks_to_check(world: Group, catalog: Catalog, reads: list[Read]) -> list[tuple[StoredFile, int]]:
     """Collective over each host's ranks, which see the same bytes: those that need a block take turns to check it."""
     sizes = [len(file.unchecked) for file in catalog.files]
     starts = np.cumsum([0, *sizes])
     start_of, needed = dict(zip(catalog.files, starts.tolist())), np.zeros(starts[-1], bool)
-    for read, _ in reads:
-        blocks, start = read.blocks(), start_of[read.piece.file]
+    for read in reads:
+        blocks, start = read.file.blocks_of(read.span), start_of[read.file]
         needed[start + blocks.start : start + blocks.stop] = True
     host, mine = world.among(world.transport.neighbours), np.flatnonzero(needed)
     packed = host.collect("load: sharing out the checks", np.packbits(needed).tobytes())
@@ -86,7 +85,7 @@ def load(path: Any, params: Any, optimizer: Any = None, strict: bool = True) -> 
     contents.world.agree(f"load({contents.path!r}, strict={check_flag(strict, 'strict')})", details=contents.details)
     missing: list[str] = []
     fresh: dict[Variable, np.ndarray] = {}  # for lazy variables, which stay lazy if anything fails
-    reads: list[tuple[Read, np.ndarray]] = []
+    reads: list[Read] = []
 
     def required() -> list[str]:
         return [key for key in missing if key not in contents.optional]
@@ -94,11 +93,11 @@ def load(path: Any, params: Any, optimizer: Any = None, strict: bool = True) -> 
     def plan() -> Catalog:
         catalog = open_catalog(contents.path)
         for key, v in contents.variables.items():
-            if (its_reads := _reads_for(catalog, key, v)) is None:
+            if (source := _source(catalog, key, v)) is None:
                 missing.append(key)
             else:
                 out = v.data if v.is_init else fresh.setdefault(v, allocation.zeros(v.slice_shape, v.dtype))
-                reads.extend((read, out) for read in its_reads)
+                reads.extend(plan_reads(source[0].pieces, source[1], out, fresh=v in fresh))
         if strict and required():
             raise _lacking(catalog, required())
         return catalog
@@ -107,8 +106,8 @@ def load(path: Any, params: Any, optimizer: Any = None, strict: bool = True) -> 
     # A path on local disks may hold different saves on different hosts.
     contents.world.agree(f"load of the save {catalog.fingerprint}")
     blocks = _blocks_to_check(contents.world, catalog, reads)
-    contents.together("checking", lambda: check_blocks(blocks))
-    contents.together("reading", lambda: run_reads(reads, check=False))
+    contents.together("checking", lambda: check_blocks(blocks, keep=True))
+    contents.together("reading", lambda: run_reads(reads, False, contents.world.rank / contents.world.size))
     for v, data in fresh.items():
         v._adopt(data)
     for key in contents.variables.keys() - set(missing):

@@ -1,111 +1,22 @@
 """Reading boxes of stored tensors, and checking the blocks that they lie in."""
 
+import functools
+import itertools
 import math
-import mmap
 import os
-import stat
-import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from shardparam.base import threads
-from shardparam.base.dtypes import address
 from shardparam.base.errors import CheckpointError
-from shardparam.checkpoint.safetensors_file import BLOCK_BYTES, Checksums, read_header
+from shardparam.checkpoint.safetensors_file import BLOCK_BYTES
+from shardparam.checkpoint.stored_file import StoredFile
 from shardparam.layout.boxes import Box, Shape, chunks, overlaps, part, shape_of
 
-_WINDOW_BYTES = 8 << 20  # mapped pages count as the process's memory, so few are kept
+_READ_BYTES = 4 << 20  # the most that one read spans, and about what stays mapped behind it
 _MOST_THREADS = 4
-
-
-def _identity(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-class StoredFile:
-    """A file whose header has been read. If `pinned`, it stays open, so that replacing its path changes nothing."""
-
-    def __init__(self, path: str, sums: Checksums | None, pinned: bool, listing: bool) -> None:
-        status = os.stat(path)
-        if not stat.S_ISREG(status.st_mode):
-            raise CheckpointError(f"{path} is not a regular file")
-        self.path, self.size, self.sums, self._identity = path, status.st_size, sums, _identity(status)
-        if sums and sums.size != self.size:
-            raise CheckpointError(f"{path} is damaged: it has {self.size} bytes, but {sums.size} were written")
-        self.entries, self.metadata = read_header(path, listing)
-        self.data_start = self.size - sum(entry.nbytes for entry in self.entries)
-        self.unchecked = set(range(-(-(self.size - self.data_start) // BLOCK_BYTES)) if sums else ())  # blocks
-        self._pinned: int | None = None
-        with open(self.open(), "rb") as file:
-            head = file.read(self.data_start)
-            if sums and (xxhash.xxh3_64_hexdigest(head) != sums.header or len(sums.blocks) != len(self.unchecked)):
-                raise CheckpointError(f"{path} is damaged: its header does not match its checksum")
-            if pinned:
-                self._pinned = os.dup(file.fileno())
-                weakref.finalize(self, os.close, self._pinned)
-
-    def open(self) -> int:
-        """A descriptor, which the caller closes."""
-        descriptor = os.open(self.path, os.O_RDONLY) if self._pinned is None else os.dup(self._pinned)
-        if _identity(os.fstat(descriptor)) != self._identity:
-            os.close(descriptor)
-            raise CheckpointError(f"{self.path} has changed since it was opened; open it again")
-        return descriptor
-
-
-class Reader:
-    """One thread's open file, mapped window and block buffer."""
-
-    _file: StoredFile | None = None
-    _block: np.ndarray | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        if self._file:
-            os.close(self._descriptor)
-            self._file = None
-
-    def _open(self, file: StoredFile) -> int:
-        if file is not self._file:
-            self.__exit__()
-            self._descriptor: int = file.open()
-            self._file, self._window = file, range(0)
-        return self._descriptor
-
-    def read_into(self, file: StoredFile, start: int, out: np.ndarray) -> None:
-        rest = out.reshape(-1).view(np.uint8).data
-        while len(rest):
-            if not (count := os.preadv(self._open(file), [rest], start)):
-                raise CheckpointError(f"{file.path} was cut short while it was read")
-            rest, start = rest[count:], start + count
-
-    def mapped(self, file: StoredFile, start: int, stop: int) -> memoryview:
-        descriptor = self._open(file)
-        if start not in self._window or stop - 1 not in self._window:
-            first = start - start % (2 << 20)  # aligned, so that huge pages can map
-            self._window = range(first, min(file.size, max(stop, start + _WINDOW_BYTES)))
-            self._mapped = memoryview(mmap.mmap(descriptor, len(self._window), offset=first, access=mmap.ACCESS_READ))
-        return self._mapped[start - self._window.start : stop - self._window.start]
-
-    def check(self, file: StoredFile, block: int) -> None:
-        """Compare a block with its checksum, once."""
-        if file.sums and block in file.unchecked:
-            if self._block is None:
-                self._block = np.empty(BLOCK_BYTES + 64, np.uint8)
-            first = file.data_start + block * BLOCK_BYTES
-            # Aligned like the source, to stay clear of the stall that `base.allocation` describes.
-            raw = self._block[(first - address(self._block)) % 64 :][: min(BLOCK_BYTES, file.size - first)]
-            self.read_into(file, first, raw)
-            if xxhash.xxh3_64_hexdigest(raw.data) != file.sums.blocks[block]:
-                raise CheckpointError(
-                    f"{file.path} is damaged: bytes {first} to {first + len(raw)} do not match their checksum"
-                )
-            file.unchecked.discard(block)
 
 
 class Piece(NamedTuple):
@@ -118,71 +29,99 @@ class Piece(NamedTuple):
 
 
 class Read(NamedTuple):
-    """`region` of a piece that fits a window, the bytes that it spans, and its place in the box that was asked for."""
+    """Bytes of a file, which hold the values for `target` at these strides."""
 
-    piece: Piece
-    region: Box
+    file: StoredFile
     span: range
-    place: Box
+    dtype: np.dtype
+    strides: tuple[int, ...]
+    target: np.ndarray
+    fresh: bool  # the target's pages have not been touched
 
-    def blocks(self) -> range:
-        skipped = self.piece.file.data_start
-        return range((self.span.start - skipped) // BLOCK_BYTES, -(-(self.span.stop - skipped) // BLOCK_BYTES))
+    def run(self, descriptor: int) -> None:
+        file, span, dtype, strides, target, fresh = self
+        alike = target.dtype == dtype
+        if not file.sums and alike and target.flags.c_contiguous and target.nbytes == len(span):
+            rest = target.reshape(-1).view(np.uint8).data  # for bytes that are needed once, mapping costs more
+            while len(rest):
+                if not (count := os.preadv(descriptor, [rest], span.stop - len(rest))):
+                    raise CheckpointError(f"{file.path} was cut short while it was read")
+                rest = rest[count:]
+            return
+        if not file.sums:  # else a check has fetched them
+            file.fetch(span)
+        source = np.ndarray(target.shape, dtype, file.bytes, span.start, strides)
+        if alike and not fresh and target.nbytes >> 16:
+            from shardparam.kernels.streaming import stream
 
-    def copy(self, reader: Reader, out: np.ndarray) -> None:
-        (file, start, shape, dtype), target = self.piece, part(out, self.place)
-        if target.dtype == dtype and target.flags.c_contiguous and target.nbytes == len(self.span):
-            reader.read_into(file, self.span.start, target)
+            stream(target, source)
         else:
-            stored = np.ndarray(shape, dtype, reader.mapped(file, start, start + math.prod(shape) * dtype.itemsize))
-            np.copyto(target, part(stored, self.region), casting="unsafe")
+            np.copyto(target, source, casting="unsafe")
 
 
-def _read(piece: Piece, region: Box, place: Box) -> Read:
-    first = last = 0
-    for size, side in zip(piece.shape, region):
-        first, last = first * size + side.start, last * size + side.stop - 1
-    itemsize = piece.dtype.itemsize
-    return Read(piece, region, range(piece.start + first * itemsize, piece.start + (last + 1) * itemsize), place)
+def _read(piece: Piece, region: Box, target: np.ndarray, fresh: bool) -> Read:
+    first = last = piece.start
+    strides = [piece.dtype.itemsize]
+    for size, side in zip(reversed(piece.shape), reversed(region)):
+        first, last = first + side.start * strides[0], last + (side.stop - 1) * strides[0]
+        strides.insert(0, size * strides[0])
+    return Read(piece.file, range(first, last + piece.dtype.itemsize), piece.dtype, tuple(strides[1:]), target, fresh)
 
 
-def plan_reads(pieces: list[tuple[Piece, Box]], box: Box) -> Iterator[Read]:
-    """The reads that fill `box` of a tensor."""
+def plan_reads(pieces: list[tuple[Piece, Box]], box: Box, out: np.ndarray, fresh: bool) -> Iterator[Read]:
+    """The reads that fill `out` with `box` of a tensor."""
     for piece, place, region in overlaps(box, pieces):
-        limit = _WINDOW_BYTES // 2 // piece.dtype.itemsize
+        limit, target = _READ_BYTES // piece.dtype.itemsize, part(out, place)
         if math.prod(piece.shape) <= limit:
-            yield _read(piece, region, place)
+            yield _read(piece, region, target, fresh)
             continue
         start = piece.start
         for stretch in chunks(piece.shape, limit):
             shape = shape_of(stretch)
             for _, in_region, in_stretch in overlaps(region, [(None, stretch)]):
-                moved = tuple(slice(a.start + b.start, a.start + b.stop) for a, b in zip(place, in_region))
-                yield _read(Piece(piece.file, start, shape, piece.dtype), in_stretch, moved)
+                yield _read(Piece(piece.file, start, shape, piece.dtype), in_stretch, part(target, in_region), fresh)
             start += math.prod(shape) * piece.dtype.itemsize
 
 
-def _each(items: list[Any], nbytes: int, work: Callable[..., None]) -> None:
-    def run(first: int, last: int) -> None:
-        with Reader() as reader:
-            for item in items[first:last]:
-                work(reader, *item)
+def _in_order(items: list[Any], work: Callable[[Any, int], object], keep: bool, first: int, last: int) -> None:
+    for file, its_items in itertools.groupby(items[first:last], lambda item: item[0]):
+        with file.opened() as descriptor:
+            low, high = file.size, 0
+            for item, following in itertools.pairwise([*its_items, None]):
+                work(item, descriptor)
+                low, high = min(low, item[1].start), max(high, item[1].stop)
+                if not keep and (high - low >= _READ_BYTES or following is None):
+                    # A check, or the system, may have mapped pages before the first byte that was asked for.
+                    file.release(range(max(0, low - 2 * BLOCK_BYTES), high))
+                    low, high = file.size, 0
 
-    threads.spread(run, 0, len(items), nbytes // 32, _MOST_THREADS)
+
+def _each(items: list[Any], work: Callable[[Any, int], object], keep: bool, begin: float = 0) -> None:
+    """Call `work(item, descriptor)` for items that start with a file and a span, in the order of the files.
+
+    Unless they are to `keep` them, the pages that have been passed are released.
+    """
+    items.sort(key=lambda item: (item[0].path, item[1].start))
+    turn = int(begin * len(items))
+    for stretch in (items[turn:], items[:turn]):
+        nbytes = sum(len(item[1]) for item in stretch)
+        threads.spread(functools.partial(_in_order, stretch, work, keep), 0, len(stretch), nbytes // 32, _MOST_THREADS)
 
 
-def check_blocks(blocks: Iterable[tuple[StoredFile, int]]) -> None:
-    listed = list(blocks)
-    _each(listed, len(listed) * BLOCK_BYTES, Reader.check)
+def check_blocks(blocks: Iterable[tuple[StoredFile, int]], keep: bool = False) -> None:
+    """With `keep`, their pages stay mapped for the reads that follow: mapping costs more than checking and copying."""
+    _each([(file, file.block_span(block), block) for file, block in blocks], lambda x, _: x[0].check(x[2]), keep)
 
 
-def run_reads(reads: list[tuple[Read, np.ndarray]], check: bool) -> None:
-    """Copy each read into its array, in the order of the files. With `check`, check its blocks just before."""
+def run_reads(reads: list[Read], check: bool, begin: float = 0) -> None:
+    """With `check`, each read's blocks are checked just before it.
 
-    def work(reader: Reader, read: Read, out: np.ndarray) -> None:
-        for block in read.blocks() if check else ():
-            reader.check(read.piece.file, block)
-        read.copy(reader, out)
+    Ranks that `begin` at different fractions of the way do not contend for the same files and pages.
+    """
 
-    reads.sort(key=lambda item: (item[0].piece.file.path, item[0].piece.start))
-    _each(reads, sum(len(read.span) for read, _ in reads), work)
+    def work(read: Read, descriptor: int) -> None:
+        for block in read.file.blocks_of(read.span) if check else ():
+            read.file.check(block)
+        read.run(descriptor)
+
+    _each(reads, work, False, begin)

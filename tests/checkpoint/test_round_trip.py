@@ -170,7 +170,7 @@ def test_odd_arrays_are_stored_by_their_values(tmp_path):
 @pytest.mark.ranks(6)
 def test_stored_tensors_slice_lazily_and_outlive_a_later_save(shared_tmp_path, monkeypatch):
     mesh, path, whole = two_axes(), shared_tmp_path / "c", noise(0, (7, 5, 6))
-    monkeypatch.setattr("shardparam.checkpoint.reading._WINDOW_BYTES", 64)
+    monkeypatch.setattr("shardparam.checkpoint.reading._READ_BYTES", 32)
     sp.save(path, [sp.Parameter(whole, "w", layout=mesh.layout("tp", None, "dp"))])
     stored = sp.open_checkpoint(path)["w"]
     sp.save(path, [sp.Parameter(-whole, "w")])

@@ -42,6 +42,8 @@ def filled(shape, dtype="float32"):
 def _once(contender, repeats):
     prepare, function = contender if isinstance(contender, tuple) else (None, contender)
     total = 0.0
+    if torch.get_num_threads() > 1:
+        time.sleep(0.05)  # OpenMP's idle threads spin for a while, which would take a core from the next contender
     for _ in range(repeats if prepare else 1):
         if prepare:
             prepare()

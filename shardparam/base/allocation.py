@@ -1,6 +1,7 @@
 """Memory for arrays that last: slices, state and gradient buffers."""
 
 import contextlib
+import itertools
 import math
 import mmap
 
@@ -9,28 +10,30 @@ import numpy as np
 from shardparam.base.dtypes import address
 
 _HUGE_PAGE = 2 << 20
-# From the very start of a page, MPI would copy into NumPy's arrays four times slower on AMD CPUs, which stall when
-# the target's offset in its page is 1 to 31 bytes past the source's.
-_CACHE_LINE = 64
+# Where arrays start in their first page. A step walks four at once, which at equal offsets would compete for the same
+# cache sets. None starts a page: from there MPI would copy into NumPy's arrays four times slower on AMD CPUs, which
+# stall when the target's offset in its page is 1 to 31 bytes past the source's.
+_OFFSETS = itertools.cycle([64 + 1024 * (37 * k % 128) for k in range(128)])
 
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Zeros whose pages cost nothing until they are written.
 
-    A large array starts a cache line into a huge page. NumPy's lie 16 bytes into a small one, which splits every
+    A large array starts on a cache line, in a huge page. NumPy's lie 16 bytes into a small one, which splits every
     other vector across two cache lines and leaves both ends in small pages, where MPI copies far more slowly.
     """
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _HUGE_PAGE:
         return np.zeros(shape, dtype)
+    offset = next(_OFFSETS)
     try:
-        memory = mmap.mmap(-1, nbytes + _HUGE_PAGE + _CACHE_LINE, mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, _HUGE_PAGE + offset + nbytes, mmap.MAP_PRIVATE)
     except (OSError, OverflowError):
         raise MemoryError(f"cannot allocate {nbytes:,} bytes for a {dtype} array of shape {shape}") from None
     start = -address(np.frombuffer(memory, np.uint8)) % _HUGE_PAGE
     with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, and not every build of it
         memory.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % _HUGE_PAGE)
-    return np.ndarray(shape, dtype, memory, start + _CACHE_LINE)
+    return np.ndarray(shape, dtype, memory, start + offset)
 
 
 def copied(array: np.ndarray, dtype: np.dtype) -> np.ndarray:

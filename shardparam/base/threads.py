@@ -43,10 +43,11 @@ def spread(work: Callable[[int, int], object], first: int, last: int, elements: 
     if threads <= 1:
         work(first, last)
         return
-    # Several parts a thread even out parts of unequal cost. Taking the next from a list iterator is atomic.
-    pieces = min(threads * max(1, min(16, elements >> 22)), last - first)
-    edges = [first + (last - first) * k // pieces for k in range(pieces + 1)]
-    parts = iter(list(itertools.pairwise(edges)))
+    # Parts shrink towards the end, so that the threads finish together.
+    edges, least = [first], -(-((last - first) << 17) // elements)
+    while left := last - edges[-1]:
+        edges.append(edges[-1] + min(left, max(least, left // (4 * threads))))
+    parts = iter(list(itertools.pairwise(edges)))  # taking the next from a list iterator is atomic
 
     def drain() -> None:
         for start, stop in parts:

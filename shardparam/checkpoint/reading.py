@@ -87,10 +87,10 @@ def _in_order(items: list[Any], work: Callable[[Any, int], object], keep: bool, 
     for file, its_items in itertools.groupby(items[first:last], lambda item: item[0]):
         with file.opened() as descriptor:
             low, high = file.size, 0
-            for item, following in itertools.pairwise([*its_items, None]):
+            for item in (listed := list(its_items)):
                 work(item, descriptor)
                 low, high = min(low, item[1].start), max(high, item[1].stop)
-                if not keep and (high - low >= _READ_BYTES or following is None):
+                if not keep and (high - low >= _READ_BYTES or item is listed[-1]):
                     # A check, or the system, may have mapped pages before the first byte that was asked for.
                     file.release(range(max(0, low - 2 * BLOCK_BYTES), high))
                     low, high = file.size, 0

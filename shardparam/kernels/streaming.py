@@ -48,7 +48,7 @@ def _rows(like: Any, target: int, target_stride: int, source: int, source_stride
 
 def stream(target: np.ndarray, source: np.ndarray) -> None:
     """Copy between arrays of one shape and dtype that do not overlap."""
-    size, outer = target.itemsize, []
+    size, outer = target.itemsize, list[tuple[int, int, int]]()
     for length, to, origin in zip(*(reversed(sizes) for sizes in (target.shape, target.strides, source.strides))):
         if not outer and to == origin == size:
             size *= length

@@ -42,6 +42,29 @@ def test_each_rank_has_its_own_global_generators():
     assert np.random.rand() == np.random.RandomState(9).rand()
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_any_mix_of_draws_is_as_in_separate_processes(seed):
+    actions = [
+        np.random.randn, np.random.rand, random.random, lambda: random.gauss(0, 1), lambda: None,
+        lambda: np.random.seed(3), lambda: random.seed(3), lambda: np.random.set_bit_generator(np.random.PCG64(1)),
+    ]  # fmt: skip
+
+    def start():
+        np.random.set_bit_generator(np.random.MT19937(seed))
+        random.seed(seed)
+        return np.random.randn(), random.gauss(0, 1)  # each leaves a spare normal
+
+    def draws(rank, between):
+        chosen = np.random.default_rng([seed, rank]).choice(8, 200, p=[0.25, 0.15, 0.1, 0.2, 0.21, 0.04, 0.04, 0.01])
+        return [(actions[k](), between())[0] for k in chosen]
+
+    expected = [start() and draws(rank, lambda: None) for rank in range(3)]
+    after = start() and (np.random.randn(), np.random.rand(), random.gauss(0, 1), random.random())
+    start()
+    assert sp.simulate(lambda: draws(sp.world().rank, sp.world().barrier), ranks=3) == expected
+    assert (np.random.randn(), np.random.rand(), random.gauss(0, 1), random.random()) == after
+
+
 def test_settings_are_inherited_and_counters_fresh():
     def work():
         value = sp.Parameter(sp.initializer("normal", 3, sp.get_default_dtype()), "w").init_data().data

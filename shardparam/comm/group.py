@@ -75,6 +75,24 @@ class Group:
         transport.call = call
         mine = (call, self._name, details and details.digest)
         conflict = None
+        if self.size == 2:  # a pair needs no verdict: each judges the other's note, which saves a trip
+            peer = self.ranks[1 - self.rank]
+            transport.send_note(peer, (mine, value if combine or not self.rank else None, None))
+            theirs, other, _ = self._receive(peer, mine)
+            first, second = (other, value) if self.rank else (value, other)
+            if theirs != mine:
+                conflict = [(transport.rank, mine), (peer, theirs)][:: -1 if self.rank else 1]
+            else:
+                value = combine(first, second) if combine else first
+        else:
+            value, conflict = self._along_tree(mine, value, combine)
+        transport.flush_notes()
+        if conflict:
+            raise CollectiveError(self._explain(conflict, details))
+        return value
+
+    def _along_tree(self, mine: tuple[Any, ...], value: Any, combine: Any) -> tuple[Any, Any]:
+        transport, conflict = self.transport, None
         for child in self._children:
             theirs, their_value, their_conflict = self._receive(child, mine)
             conflict = conflict or their_conflict or (theirs != mine and ((transport.rank, mine), (child, theirs)))
@@ -85,10 +103,7 @@ class Group:
             _, value, conflict = self._receive(self._parent, mine)
         for child in self._children:
             transport.send_note(child, (mine, value, conflict))
-        transport.flush_notes()
-        if conflict:
-            raise CollectiveError(self._explain(conflict, details))
-        return value
+        return value, conflict
 
     def collect(self, call: str, value: Any, details: Details | None = None) -> list[Any]:
         """Collective over the group: `agree`, and return every rank's value."""

@@ -38,10 +38,10 @@ class MpiTransport(WatchedTransport):
     def receive_note(self, peer: int) -> Any:
         self._received[peer] += 1
         probe = self._comm.improbe
-        arrived = probe(peer, NOTES) or self.wait(
-            lambda: probe(peer, NOTES), lambda: [Need(peer, NOTES, self._received[peer])]
-        )
-        return arrived.recv()
+        for _ in range(8):
+            if arrived := probe(peer, NOTES):
+                return arrived.recv()
+        return self.wait(lambda: probe(peer, NOTES), lambda: [Need(peer, NOTES, self._received[peer])]).recv()
 
     def flush_notes(self) -> None:
         notes, self._notes = self._notes, []

@@ -19,7 +19,7 @@ def reshard(world: Group, moves: list[tuple[np.ndarray, Shape, Layout, Layout]])
     for data, shape, old, new in moves:
         partners = old.partners(world.rank)
         held, wanted = old.slices(shape, world.rank), new.slices(shape, world.rank)
-        out = allocation.zeros(new.slice_shape(shape, world.rank), data.dtype)
+        out = allocation.empty(new.slice_shape(shape, world.rank), data.dtype)
         for peer, box, _ in overlaps(held, ((peer, new.slices(shape, peer)) for peer in partners)):
             sends.append((peer, part(data, box)))
         for peer, box, _ in overlaps(wanted, ((peer, old.slices(shape, peer)) for peer in partners)):

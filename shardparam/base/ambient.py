@@ -1,6 +1,5 @@
 """Settings and counters that belong to one rank: the process's own, or a simulated rank's."""
 
-from collections import Counter
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +17,7 @@ class Ambient:
     global_initializers: tuple[Any, Any] = (None, None)  # for weights, for biases
     sealed: bool = False  # a simulated rank or a multi-rank test, which may not use what was made outside it
     world: Any = None  # the Communicator, once something has asked for it
-    names: Counter[str] = field(default_factory=Counter)  # parameters made since the last `set_seed`
+    names: dict[str, int] = field(default_factory=dict)  # parameters made since the last `set_seed`
     clones: int = 0
     deep_copies: int = 0
     gathered: int = 0  # open `gathered` blocks

@@ -1,17 +1,18 @@
 """The random initializers. An element's value depends on its stream and its global index alone."""
 
+import functools
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from shardparam.base import allocation
 from shardparam.base.dtypes import FLOATS
 from shardparam.base.errors import WrongTypeError, check_number
 from shardparam.init.initializer import Seeded, Site
-from shardparam.layout.boxes import Box, Shape, shape_of
+from shardparam.layout.boxes import Box, Shape
 
 _STD_WITHIN_TWO_SIGMAS = 0.8796256610342398
 _LINEAR = ("linear", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
@@ -55,23 +56,32 @@ class Random(Seeded):
             )
 
     def make(self, site: Site, box: Box) -> np.ndarray:
-        from shardparam.init import sampling
+        edges = tuple([(side.start, side.stop) for side in box])  # slices cannot be hashed
+        return _sampler(self.law(site.shape), site.shape, site.dtype, edges)(site.key)
 
-        normal, scale, offset, low, high = self.law(site.shape)
-        if not normal:
-            kind = sampling.UNIFORM
-        elif low == -math.inf and high == math.inf:
-            kind = sampling.NORMAL
-        elif low <= 0 <= high and high - low >= 2:
-            kind = sampling.NORMAL_IN_BOUNDS
-        else:
-            # Too few normal proposals would fall inside. Beyond `reach` lies less than e**-40 of the mass.
-            peak = min(max(low, 0.0), high)
-            reach = math.sqrt(peak * peak + 80)
-            kind, low, high = sampling.UNIFORM_UNDER_BELL, max(low, -reach), min(high, reach)
-        out = allocation.zeros(shape_of(box), site.dtype)
-        sampling.sample(out, site.shape, box, site.key, kind, scale, offset, low, high)
-        return out
+
+@functools.lru_cache(maxsize=256)
+def _sampler(
+    law: Law, shape: Shape, dtype: np.dtype, edges: tuple[tuple[int, int], ...]
+) -> Callable[[int], np.ndarray]:
+    from shardparam.init import sampling
+
+    normal, scale, offset, low, high = law
+    if not normal:
+        kind = sampling.UNIFORM
+    elif low == -math.inf and high == math.inf:
+        kind = sampling.NORMAL
+    elif low <= 0 <= high and high - low >= 2:
+        kind = sampling.NORMAL_IN_BOUNDS
+    else:
+        # Too few normal proposals would fall inside. Beyond `reach` lies less than e**-40 of the mass.
+        peak = min(max(low, 0.0), high)
+        reach = math.sqrt(peak * peak + 80)
+        kind, low, high = sampling.UNIFORM_UNDER_BELL, max(low, -reach), min(high, reach)
+    # Adding 0.0 clears the sign of a zero, which the cache cannot tell from the other.
+    return sampling.sampler(
+        shape, tuple(slice(*edge) for edge in edges), dtype, kind, scale + 0.0, offset + 0.0, low, high
+    )
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
@@ -29,18 +29,19 @@ class Site(NamedTuple):
         return mix(self.key, "shard", self.slice_index)
 
 
-class Initializer(ABC):
-    """An immutable recipe for any box of a global array."""
+class Initializer:
+    """An immutable recipe for any box of a global array. It is no `ABC`, whose `isinstance` is several times slower."""
 
     seed: int | None = None
     # Whether a parameter may keep the recipe after using it. Those that hold memory or files are let go.
     light: ClassVar[bool] = True
+    keyed: ClassVar[bool] = False  # whether it reads a site's key and slice index
 
     @abstractmethod
     def make(self, site: Site, box: Box) -> np.ndarray:
         """A new C-contiguous array with the values of `box`."""
 
-    def check(self, shape: Shape, dtype: np.dtype) -> None:  # noqa: B027
+    def check(self, shape: Shape, dtype: np.dtype) -> None:
         """Raise if the recipe cannot make such an array."""
 
     @functools.cached_property
@@ -56,6 +57,7 @@ class Seeded(Initializer):
     """An initializer whose own `seed`, if given, stands in for that of `set_seed`."""
 
     seed: int | None = field(default=None, kw_only=True)
+    keyed = True
 
     def __post_init__(self) -> None:
         if self.seed is not None:

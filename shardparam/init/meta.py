@@ -65,7 +65,7 @@ def as_initializer(init: Any) -> Initializer:
     if isinstance(init, Initializer):
         return init
     if isinstance(init, str):
-        if (named := _BY_SPELLING.get(init.lower().replace("_", ""))) is None:
+        if (named := _BY_NAME.get(init) or _BY_SPELLING.get(init.lower().replace("_", ""))) is None:
             raise ValueError(f"there is no initializer {init!r}; use one of {', '.join(_BY_NAME)}, or PerShard")
         return named
     if isinstance(init, MetaTensor):
@@ -85,6 +85,6 @@ def initializer(init: Any, shape: Any = None, dtype: Any = np.float32) -> MetaTe
     recipe = as_initializer(init)
     if shape is None and not isinstance(init, Initializer):
         shape = recipe.array.shape if isinstance(recipe, FromArray) else getattr(init, "shape", None)
-    meta = MetaTensor(recipe, as_shape(shape, "the initializer"), as_dtype(dtype, "the initializer"))
-    recipe.check(meta.shape, meta.dtype)
-    return meta
+    shape, dtype = as_shape(shape, "the initializer"), as_dtype(dtype, "the initializer")
+    recipe.check(shape, dtype)
+    return MetaTensor(recipe, shape, dtype)

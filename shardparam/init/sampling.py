@@ -1,17 +1,18 @@
 """The kernel that fills a box with random values. docs/layouts.md states the algorithm; its bits never change."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from shardparam.base import threads
+from shardparam.base import allocation, threads
 from shardparam.base.dtypes import address
 from shardparam.kernels.elementary import log, sine_and_cosine
 from shardparam.kernels.jit import Kernel, helper, inline
 from shardparam.kernels.memory import pointer, stack_bytes, store, wide, wide_pointer, width
 from shardparam.kernels.philox import philox
-from shardparam.layout.boxes import Box, Shape
+from shardparam.layout.boxes import Box, Shape, shape_of, size_of
 
 UNIFORM, NORMAL, NORMAL_IN_BOUNDS, UNIFORM_UNDER_BELL = range(4)
 
@@ -170,16 +171,15 @@ def _runs(shape: Shape, box: Box) -> np.ndarray:
     return np.array([first, length, *(outer or [1, 0])], np.int64)
 
 
-def sample(
-    out: np.ndarray, shape: Shape, box: Box, key: int, kind: int,
-    scale: float, offset: float, low: float = 0.0, high: float = 0.0,
-) -> None:  # fmt: skip
-    """Fill `out`, the `box` of a `shape` array, with standard values times `scale` plus `offset`."""
-    if out.size:
-        at, runs = address(out), _runs(shape, box)
-        threads.spread(
-            lambda first, last: _fill(out.dtype, at, first, last, runs, key, kind, scale, offset, low, high),
-            0,
-            out.size,
-            out.size,
-        )
+def sampler(shape: Shape, box: Box, dtype: np.dtype, kind: int, *numbers: float) -> Callable[[int], np.ndarray]:
+    """A function from a key to the `box` of a `shape` array. `numbers` are the scale, the offset and the bounds."""
+    runs, local, size = _runs(shape, box), shape_of(box), size_of(box)
+
+    def sample(key: int) -> np.ndarray:
+        out = allocation.zeros(local, dtype)
+        at = address(out)
+        if size:
+            threads.spread(lambda first, last: _fill(dtype, at, first, last, runs, key, kind, *numbers), 0, size, size)
+        return out
+
+    return sample

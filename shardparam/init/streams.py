@@ -1,9 +1,10 @@
 """Random streams: who a parameter is, hashed into the generator's key."""
 
 import hashlib
-from typing import NamedTuple
 
 from shardparam.base import ambient
+
+Stream = tuple[int, str, int]  # the seed, the name, and how many parameters had that name before
 
 
 def mix(*parts: int | str) -> int:
@@ -12,17 +13,13 @@ def mix(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest(), "little") >> 1
 
 
-class Stream(NamedTuple):
-    seed: int
-    name: str
-    count: int  # type: ignore[assignment]
-
-    def key(self, own_seed: int | None) -> int:
-        return mix(self.seed if own_seed is None else own_seed, self.name, self.count)
+def stream_key(stream: Stream, own_seed: int | None) -> int:
+    seed, name, count = stream
+    return mix(seed if own_seed is None else own_seed, name, count)
 
 
 def next_stream(name: str) -> Stream:
     here = ambient.current()
-    count = here.names[name]
+    count = here.names.get(name, 0)
     here.names[name] = count + 1
-    return Stream(here.seed, name, count)
+    return here.seed, name, count

@@ -18,8 +18,10 @@ def as_shape(shape: Any, owner: str) -> Shape:
     if shape is None:
         raise WrongTypeError(f"{owner} needs a shape, such as (4, 8)")
     sizes = tuple(shape) if hasattr(shape, "__iter__") else (shape,)
-    if not all(type(size) is int and size >= 0 for size in sizes):
-        sizes = tuple(check_integer(size, f"{owner}: each size in shape {shape!r}", 0) for size in sizes)
+    for size in sizes:
+        if type(size) is not int or size < 0:
+            sizes = tuple(check_integer(size, f"{owner}: each size in shape {shape!r}", 0) for size in sizes)
+            break
     if math.prod(sizes) >> 63:
         raise ValueError(f"{owner}: shape {sizes} has 2**63 elements or more")
     return sizes

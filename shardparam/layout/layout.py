@@ -33,6 +33,18 @@ def ranks_along(dev_mat: Shape, axes: tuple[int, ...], rank: int) -> tuple[int, 
     return tuple(ranks)
 
 
+@functools.lru_cache(maxsize=4096, typed=True)
+def _box(dev_mat: Shape, axes_by_dim: tuple[tuple[int, ...], ...], shape: Shape, rank: int) -> Box:
+    place, box = coordinate(dev_mat, rank), []
+    for length, axes in zip(shape, axes_by_dim):
+        start = 0
+        for axis in axes:
+            side = cut(length, dev_mat[axis], place[axis])
+            start, length = start + side.start, side.stop - side.start
+        box.append(slice(start, start + length))
+    return tuple(box)
+
+
 def _items(value: Any, what: str) -> tuple[Any, ...]:
     if isinstance(value, str) or not isinstance(value, Iterable):
         raise WrongTypeError(f"{what} must be a sequence of integers, not {value!r}")
@@ -90,6 +102,10 @@ class Layout:
         )
 
     def __repr__(self) -> str:
+        return self._text
+
+    @functools.cached_property
+    def _text(self) -> str:
         return f"Layout({self.dev_mat}, {self.tensor_map})"
 
     @functools.cached_property
@@ -104,14 +120,7 @@ class Layout:
                 f"tensor_map {self.tensor_map} has {len(self.tensor_map)} entries, but shape {tuple(shape)} has "
                 f"{len(shape)} dims; give one entry per dim, with -1 (None in mesh.layout) for a whole dim"
             )
-        place, box = coordinate(self.dev_mat, rank), []
-        for length, axes in zip(as_shape(shape, "a layout"), self.axes_by_dim):
-            start = 0
-            for axis in axes:
-                side = cut(length, self.dev_mat[axis], place[axis])
-                start, length = start + side.start, side.stop - side.start
-            box.append(slice(start, start + length))
-        return tuple(box)
+        return _box(self.dev_mat, self.axes_by_dim, as_shape(shape, "a layout"), rank)
 
     def slice_shape(self, shape: Sequence[int], rank: int) -> Shape:
         """The shape of `rank`'s slice. Rank 0 has the largest."""

@@ -13,7 +13,7 @@ from shardparam.base.errors import check_flag, check_number
 from shardparam.comm.group import Details
 from shardparam.optim import columns as c
 from shardparam.optim.clipping import Norms, clip_of
-from shardparam.optim.state import State, count_in, counter
+from shardparam.optim.state import Slots, State, count_in, counter
 from shardparam.parameters.parameter import Parameter
 from shardparam.parameters.parameter_tuple import ParameterTuple, as_tuple
 from shardparam.parameters.policies import ClipGradByValue, L1Decay, L2Decay, Regularizer, check_clip
@@ -69,9 +69,10 @@ class Optimizer(ABC):
         """The arrays of state for a parameter of this dtype."""
         return {"master": float32} if dtype.itemsize == 2 else {}
 
-    def own_slots(self, dtype: np.dtype) -> dict[str, np.dtype]:
-        """Those of `slots` that these settings need."""
-        return self.slots(dtype)
+    @property
+    def own_slots(self) -> Slots:
+        """Those of `slots` that these settings need. A bound method would keep a dropped optimizer's state alive."""
+        return self.slots
 
     @abstractmethod
     def _rule(self) -> c.Rule: ...
@@ -134,7 +135,7 @@ class Optimizer(ABC):
             self._pipeline, self._planned_at = self._plan(), edits.count
         stepped, self.grad_norm = self._pipeline.run(f"{type(self).__name__}.step(learning_rate={rate})", weight, rate)
         if stepped:
-            self._steps.init_data().data[()] += 1
+            self._steps._materialize()[()] += 1
         self.zero_grad()
 
     def _settings(self, p: Parameter) -> list[float]:

@@ -73,7 +73,7 @@ class Pipeline:
             works = [self._measure(work, squares) for work in works]
             self._settings[:, c.SCALE], norm = self._norms.factors(self._world, squares)
         if schedule.prepared is None:
-            counters = [self._state.of(i)["step"].init_data().data for i in schedule.active]
+            counters = [self._state.of(i)["step"]._materialize() for i in schedule.active]
             schedule.prepared = np.array(schedule.active, np.int64), addresses(counters)
         rule = self._rule
         unbiased = (rule.beta1, rule.beta2) if rule.kind == c.ADAM else (0.0, 0.0)

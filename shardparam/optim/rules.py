@@ -10,6 +10,7 @@ from shardparam.base.dtypes import widened
 from shardparam.base.errors import WrongTypeError, check_flag, check_number
 from shardparam.optim import columns as c
 from shardparam.optim.optimizer import Optimizer, Rate, check_fraction, hyperparameter
+from shardparam.optim.state import Slots
 from shardparam.parameters.parameter import Parameter
 from shardparam.parameters.policies import Clip, Regularizer
 
@@ -35,8 +36,9 @@ class SGD(Optimizer):
     def slots(cls, dtype: np.dtype) -> dict[str, np.dtype]:
         return {"velocity": widened(dtype), **super().slots(dtype)}
 
-    def own_slots(self, dtype: np.dtype) -> dict[str, np.dtype]:
-        return (SGD if self._has_velocity else Optimizer).slots(dtype)
+    @property
+    def own_slots(self) -> Slots:
+        return (SGD if self._has_velocity else Optimizer).slots
 
     def _rule(self) -> c.Rule:
         if self._has_velocity:

@@ -16,14 +16,15 @@ from shardparam.parameters.parameter import Parameter
 from shardparam.parameters.reduction import Route, route_over_replicas
 from shardparam.parameters.sharded import edits, refuse_inside_gathered
 
+Slots = Callable[[np.dtype], dict[str, np.dtype]]  # for a parameter's dtype, the names and dtypes of its state
 COUNTER = MetaTensor(Zero(), (), np.dtype(np.int64))
 _COLUMNS = {"velocity": c.FIRST, "moment1": c.FIRST, "window": c.FIRST, "moment2": c.SECOND, "master": c.MASTER}
 
 
 class State:
-    """The state of a tuple's float parameters, made when first asked for. `slots` gives its names and dtypes."""
+    """The state of a tuple's float parameters, made when first asked for."""
 
-    def __init__(self, members: Members, slots: Callable[[np.dtype], dict[str, np.dtype]], counted: bool) -> None:
+    def __init__(self, members: Members, slots: Slots, counted: bool) -> None:
         if not members.parameters:
             raise ValueError("the optimizer was given no parameters")
         keys = {id(v): key for key, v in members.by_key.items()}
@@ -99,7 +100,7 @@ class State:
         """Note where element 0 of the slice lies in each array, as if a share's array covered the whole slice."""
         arrays = {c.DATA: (self.parameters[i].data, 0)}
         for slot, clone in self.of(i).items():
-            data = clone.init_data().data
+            data = clone._materialize()
             if slot in _COLUMNS:
                 arrays[_COLUMNS[slot]] = (data, self.routes[i].edges[place])
         for column, (data, start) in arrays.items():

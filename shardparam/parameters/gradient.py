@@ -52,12 +52,22 @@ class Differentiable(Variable):
 
     @grad.setter
     def grad(self, value: Any) -> None:
-        if value is None:
-            self.zero_grad()
-            return
-        local = self._fitted(value)
+        data = self._data
+        if not (  # the usual case, thousands of times a step, needs no call
+            type(value) is np.ndarray
+            and data is not None
+            and value.shape == data.shape
+            and value.dtype is self._dtype
+            and value.dtype in FLOATS
+            and value.flags.c_contiguous
+            and self._home is ambient.current()
+        ):
+            if value is None:
+                self.zero_grad()
+                return
+            value = self._fitted(value)
         self._reduced = self._owned = None
-        self._local = local
+        self._local = value
 
     def zero_grad(self) -> None:
         """Set `grad` to `None`."""
@@ -108,17 +118,6 @@ class Differentiable(Variable):
 
     def _fitted(self, value: Any) -> Gradient:
         """`value` with the slice's shape and dtype, contiguous; itself if it is all that."""
-        data = self._data
-        if (
-            type(value) is np.ndarray
-            and data is not None
-            and value.shape == data.shape
-            and value.dtype is self._dtype
-            and value.dtype in FLOATS
-            and value.flags.c_contiguous
-            and self._home is ambient.current()
-        ):
-            return value  # the usual case, thousands of times a step
         self._check_home()
         if self._dtype not in FLOATS:
             raise WrongTypeError(

@@ -1,6 +1,7 @@
 """`Parameter`: MindSpore's `Parameter` and Paddle's `EagerParamBase` in one class."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -18,16 +19,16 @@ def _check_axes(value: Any, what: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+_UNIT_RATE = 1.0
 # Each setting's check and default. `ParamAttr` shares them.
 SETTINGS: dict[str, tuple[Callable[[Any, str], Any], Any]] = {
-    "learning_rate": (functools.partial(check_number, least=0), 1.0),
+    "learning_rate": (functools.partial(check_number, least=0), _UNIT_RATE),
     "regularizer": (check_regularizer, None),
     "need_clip": (check_flag, True),
     "gradient_clip": (check_clip, None),
     "do_model_average": (check_flag, True),
 }
 _DEFAULTS = tuple(default for _, default in SETTINGS.values())
-_DEFAULT_TYPES = tuple(map(type, _DEFAULTS))
 
 
 def _setting(name: str) -> Any:
@@ -72,6 +73,7 @@ class Parameter(Differentiable):
     """
 
     _UNNAMED = "Parameter"
+    persistable = True
     _partial_grad: tuple[str, ...] = ()
     _settings: Mapping[str, Any] = dict(zip(SETTINGS, _DEFAULTS))
 
@@ -83,13 +85,15 @@ class Parameter(Differentiable):
 
     def __init__(
         self, default_input: Any, name: str | None = None, requires_grad: bool = True,
-        layerwise_parallel: bool = False, *, layout: Any = None, learning_rate: float = 1.0, regularizer: Any = None,
-        need_clip: bool = True, gradient_clip: Any = None, do_model_average: bool = True,
+        layerwise_parallel: bool = False, *, layout: Any = None, learning_rate: float = _UNIT_RATE,
+        regularizer: Any = None, need_clip: bool = True, gradient_clip: Any = None, do_model_average: bool = True,
         partial_grad: tuple[str, ...] = (), trainable: bool | None = None,
         optimize_attr: Mapping[str, float] | None = None,
     ) -> None:  # fmt: skip
         self._rename(name)
-        self.requires_grad = requires_grad
+        self._stop_gradient = False
+        if requires_grad is not True:
+            self.requires_grad = requires_grad
         if trainable is not None:
             if trainable is True and not requires_grad:
                 raise ValueError(f"{self._name!r} is given requires_grad=False and trainable=True; they are one flag")
@@ -97,7 +101,7 @@ class Parameter(Differentiable):
         if layerwise_parallel is not False:
             self._layerwise = check_flag(layerwise_parallel, f"layerwise_parallel of {self._name!r}")
         given = (learning_rate, regularizer, need_clip, gradient_clip, do_model_average)
-        if given != _DEFAULTS or tuple(map(type, given)) != _DEFAULT_TYPES:  # True == 1.0, but is no rate
+        if not all(map(operator.is_, given, _DEFAULTS)):
             self._settings = {
                 setting: check(value, f"{setting} of {self._name!r}")
                 for (setting, (check, _)), value in zip(SETTINGS.items(), given)
@@ -106,12 +110,11 @@ class Parameter(Differentiable):
             self.optimize_attr = optimize_attr
             if learning_rate not in (1.0, self.learning_rate):
                 raise ValueError(f"{self._name!r} is given two rates; pass learning_rate or optimize_attr, not both")
-        super().__init__(default_input, name, persistable=True, layout=layout)
+        Sharded.__init__(self, default_input, layout)  # unlike a variable, it always has a dense value
         if partial_grad != ():
             self.partial_grad = partial_grad
 
-    def _declare(self, value: Any, layout: Any) -> None:
-        Sharded._declare(self, value, layout)  # unlike a variable, it always has a dense value
+    _declare = Sharded._declare
 
     @property
     def layerwise_parallel(self) -> bool:

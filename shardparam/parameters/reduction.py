@@ -162,28 +162,34 @@ class Reducer:
             (i, self._sparse_sum(i, local[i], reduced[i], weighing.factors(mean, by_rank) if pending else None))
             for i, weighing, pending in schedule.sparse
         ]
-        dense = []
+        dense, some_reduced = [], any(flag & _REDUCED for flag in set(world_flags))
         for bucket in schedule.buckets:
             source, earlier = local if bucket.pending else reduced, None
             arrays = [g if type(g := source[i]) is np.ndarray else self.parameters[i]._dense(g) for i in bucket.indices]
-            if bucket.pending and any(reduced[i] is not None for i in bucket.indices):
+            if bucket.pending and some_reduced and any(reduced[i] is not None for i in bucket.indices):
                 earlier = [None if (g := reduced[i]) is None else self.parameters[i]._dense(g) for i in bucket.indices]
             dense.append(DenseSum(bucket, arrays, earlier, bucket.weighing.factors(mean, by_rank)))
         return Sums(schedule, dense, sparse, by_rank)
 
     def _survey(self, ignored: bool) -> tuple[bytearray, list[Any], list[Any], dict[int, Averaged]]:
-        local = [p._local for p in self.parameters]
-        reduced = [p._reduced for p in self.parameters]
-        flags, marks = bytearray([_LOCAL | _DENSE | _UNREDUCED]) * len(local), {}
+        count = len(self.parameters)
+        local: list[Any] = []
+        reduced: list[Any] = [None] * count
+        flags, marks = bytearray([_LOCAL | _DENSE | _UNREDUCED]) * count, {}
         for i, p in enumerate(self.parameters):
             if p._stop_gradient:
-                flags[i], local[i], reduced[i] = _FROZEN, None, None
-            elif ignored or reduced[i] is not None or type(local[i]) is not np.ndarray or p._averaged:
+                flags[i] = _FROZEN
+                local.append(None)
+                continue
+            gradient = p._local
+            if ignored or p._reduced is not None or type(gradient) is not np.ndarray or p._averaged:
                 if p._averaged:
                     marks[i] = p._averaged
                 if ignored and not (p._layerwise or (p._averaged and p._averaged.scattered)):
-                    local[i] = None
-                flags[i] = _flags(local[i], reduced[i])
+                    gradient = None
+                reduced[i] = p._reduced
+                flags[i] = _flags(gradient, reduced[i])
+            local.append(gradient)
         return flags, local, reduced, marks
 
     def _check_marks(self, marks: dict[int, Averaged], weight: float | None) -> None:

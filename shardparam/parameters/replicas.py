@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -45,36 +44,37 @@ def initialize(members: Members) -> None:
     members.begin("call init_data")
     world, variables = members.world, members.variables
     states = bytes(map(_state, variables))
-    origins = [v._origin for v in variables] if world.rank == 0 and world.size > 1 else []
+    origins = [v._origin for v in variables] if world.size > 1 else []
     first_states, first_origins, anywhere = world.agree(
         "init_data()",
-        (states, origins, int.from_bytes(states)),
+        (states, origins if world.rank == 0 else None, int.from_bytes(states)),
         lambda a, b: (a[0], a[1], a[2] | b[2]),
         members.details,
     )
-    table = list(zip(members.by_key, variables, first_states, anywhere.to_bytes(len(variables))))
-    for name, _, first, seen in table:
+    seen_states = anywhere.to_bytes(len(variables))
+    for name, first, seen in zip(members.by_key, first_states, seen_states):
         if first == _RECIPE and seen & _WHOLE:
             raise CollectiveError(
                 f"ranks disagree in init_data(): {name!r} is lazy on rank 0 but an array on another rank; "
                 "rank 0's array is the one that counts, so give it there"
             )
     if world.size > 1:
-        recipes = (
-            f"{name!r} from {v._meta.init.signature}" for name, v, _, seen in table if seen == _RECIPE and v._meta
-        )
+        table = zip(members.by_key, variables, seen_states)
+        recipes = [f"{name!r} from {v._meta.init.signature}" for name, v, seen in table if seen == _RECIPE and v._meta]
         world.agree("init_data()'s initializers", details=Details(recipes))
-    for variable, origin, state in zip(variables, first_origins, states):
-        if state != _SYNCED:
-            variable._take_origin(*origin)
-    _scatter(members, [v for _, v, first, _ in table if first == _WHOLE])
-    derived = [v for v in variables if isinstance(v.init_mode, Derived)]
+    if first_origins != origins:
+        for variable, origin, state in zip(variables, first_origins, states):
+            if state != _SYNCED:
+                variable._take_origin(*origin)
+    _scatter(members, [v for v, first in zip(variables, first_states) if first == _WHOLE])
+    derived = []
     for variable in variables:
-        if not isinstance(variable.init_mode, Derived):
-            variable.init_data()
-    _broadcast(_broadcast_plans([v for _, v, _, seen in table if seen & (_WHOLE | _SLICE)]))
-    for variable in derived:
-        recipe: Any = variable.init_mode
+        if isinstance(recipe := variable.init_mode, Derived):
+            derived.append((variable, recipe))
+        else:
+            variable._materialize()
+    _broadcast(_broadcast_plans([v for v, seen in zip(variables, seen_states) if seen & (_WHOLE | _SLICE)]))
+    for variable, recipe in derived:
         variable._write(recipe.derive())
     for variable in variables:
         variable._synced = True

@@ -1,8 +1,6 @@
 """`Sharded`: one rank's slice of a global array, lazy or in memory. It is the base of `Variable`."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,7 @@ from shardparam.base.errors import WrongTypeError
 from shardparam.comm.world import world
 from shardparam.init.initializer import FromArray, Initializer, Seeded, Site
 from shardparam.init.meta import MetaTensor
-from shardparam.init.streams import Stream, mix, next_stream
+from shardparam.init.streams import Stream, mix, next_stream, stream_key
 from shardparam.layout.boxes import Box, Shape, part, shape_of, whole
 from shardparam.layout.layout import Layout, as_layout, replicated
 from shardparam.parameters.reshard import reshard
@@ -54,7 +52,8 @@ class Sharded:
 
     def _declare(self, value: Any, layout: Any) -> None:
         if isinstance(value, MetaTensor):
-            self._meta, self._shape, self._dtype = value, value.shape, as_dtype(value.dtype, repr(self._name))
+            self._meta, self._shape = value, value.shape
+            self._dtype = value.dtype if value.dtype in NAMES else as_dtype(value.dtype, repr(self._name))
         else:
             array = self._global_array(value)
             if array.dtype == float64 and isinstance(value, float | list | tuple) and not isinstance(value, np.generic):
@@ -74,16 +73,14 @@ class Sharded:
             )
         return as_array(value, repr(self._name))
 
-    @contextlib.contextmanager
-    def _splitting(self) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise type(error)(f"cannot split {self._name!r} {self._shape}: {error}") from None
+    def _cannot_split(self, error: ValueError) -> ValueError:
+        return type(error)(f"cannot split {self._name!r} {self._shape}: {error}")
 
-    def _checked(self, layout: Any) -> Layout:
-        with self._splitting():
-            return as_layout(layout, self._shape, self._world.rank)
+    def _checked(self, layout: Any, rank: int | None = None) -> Layout:
+        try:
+            return as_layout(layout, self._shape, self._world.rank if rank is None else rank)
+        except ValueError as error:
+            raise self._cannot_split(error) from None
 
     def _check_home(self) -> None:
         if self._home is not ambient.current():
@@ -110,12 +107,16 @@ class Sharded:
     def _replicas(self) -> tuple[int, ...]:
         return (self._world.rank,) if self._layerwise else self._placement.replicas(self._world.rank)
 
-    def _box_in(self, layout: Layout | None) -> Box:
+    def _box_in(self, layout: Layout | None, rank: int | None = None) -> Box:
+        """This rank's box, or that of a `rank` in a world of any size."""
         if layout is None:
             return whole(self._shape)
-        with self._splitting():
-            layout.check_fills(self._world.size)
-        return layout.slices(self._shape, self._world.rank)
+        try:
+            if rank is None:
+                layout.check_fills(self._world.size)
+            return layout.slices(self._shape, self._world.rank if rank is None else rank)
+        except ValueError as error:
+            raise self._cannot_split(error) from None
 
     @property
     def slices(self) -> Box:
@@ -208,8 +209,7 @@ class Sharded:
             self._meta = MetaTensor(dataclasses.replace(init, seed=seed), self._shape, self._dtype)
 
     def _site(self, layout: Layout | None, rank: int) -> Site:
-        stream, seed = self._origin
-        key = stream.key(seed)
+        key = stream_key(*self._origin)
         if layout is not None:
             return Site(self._shape, self._dtype, key, layout.slice_index(rank))
         return Site(self._shape, self._dtype, mix(key, "rank", rank) if self._layerwise else key)
@@ -217,7 +217,8 @@ class Sharded:
     def _make(self, layout: Layout | None, rank: int, box: Box) -> np.ndarray:
         assert self._meta
         try:
-            return self._meta.init.make(self._site(layout, rank), box)
+            init = self._meta.init
+            return init.make(self._site(layout, rank) if init.keyed else Site(self._shape, self._dtype), box)
         except Exception as error:
             error.add_note(f"while initializing {self._name!r}")
             raise
@@ -247,14 +248,18 @@ class Sharded:
             self._check_movable(chosen)
             box = self._box_in(chosen)
             self._place(chosen, None if self._data is None else part(self._data, box).copy())
-        self._adopt(self._make(chosen, self._world.rank, self.slices) if self._data is None else self._data)
+        self._materialize()
         return self
+
+    def _materialize(self) -> np.ndarray:
+        data = self._make(self._layout, self._world.rank, self.slices) if self._data is None else self._data
+        self._adopt(data)
+        return data
 
     def preview(self, rank: int, layout: Any = None) -> np.ndarray:
         """The slice that `rank` would get, in a world of any size. It needs no other rank."""
-        with self._splitting():
-            chosen = self._layout if layout is None else as_layout(layout, self._shape, rank)
-            box = chosen.slices(self._shape, rank) if chosen else whole(self._shape)
+        chosen = self._layout if layout is None else self._checked(layout, rank)
+        box = self._box_in(chosen, rank)
         if self._meta:
             return self._make(chosen, rank, box)
         if self.slice_shape != self._shape:

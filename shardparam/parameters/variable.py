@@ -2,11 +2,9 @@
 
 import copy
 import enum
-import functools
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -26,14 +24,13 @@ class VarType(enum.StrEnum):
     SELECTED_ROWS = "selected_rows"
 
 
-@dataclass
-class CloneInfo:
+class CloneInfo(NamedTuple):
     """Links a clone to its source: the clone's `cloned_index` is in the source's `be_cloned_index`."""
 
-    be_cloned: bool = False
-    cloned: bool = False
-    be_cloned_index: list[int] = field(default_factory=list)
-    cloned_index: int | None = None
+    be_cloned: bool
+    cloned: bool
+    be_cloned_index: list[int]
+    cloned_index: int | None
 
 
 def _arithmetic(op: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
@@ -49,6 +46,9 @@ class Variable(Sharded):
     _stop_gradient: bool | None = None
     _empty = False  # it has been given no value, so its shape is open
     _rows: SelectedRows | None = None
+    _type = VarType.DENSE
+    _cloned_index: int | None = None
+    _clone_indices: list[int] | None = None
 
     def __init__(
         self, value: Any = None, name: str | None = None, *, dtype: Any = None, persistable: bool = False,
@@ -88,9 +88,10 @@ class Variable(Sharded):
         self._rename(name)
         edits.count += 1
 
-    @functools.cached_property
+    @property
     def clone_info(self) -> CloneInfo:
-        return CloneInfo()
+        copies = list(self._clone_indices or ())
+        return CloneInfo(bool(copies), self._cloned_index is not None, copies, self._cloned_index)
 
     @property
     def type(self) -> VarType:
@@ -190,8 +191,8 @@ class Variable(Sharded):
     def _blank(self) -> Any:
         """A shallow copy without what belongs to this object alone."""
         twin = object.__new__(self.__class__)
-        twin.__dict__.update(self.__dict__)
-        twin.__dict__.pop("clone_info", None)
+        twin.__dict__ = self.__dict__.copy()
+        twin._cloned_index = twin._clone_indices = None
         return twin
 
     def _twin(self, name: str, meta: MetaTensor | None = None, layout: Layout | None = None) -> Self:
@@ -211,9 +212,9 @@ class Variable(Sharded):
 
     def _link(self, clone: Self) -> Self:
         here = ambient.current()
-        clone.clone_info.cloned, clone.clone_info.cloned_index = True, here.clones
-        self.clone_info.be_cloned = True
-        self.clone_info.be_cloned_index.append(here.clones)
+        clone._cloned_index = here.clones
+        self._clone_indices = self._clone_indices or []
+        self._clone_indices.append(here.clones)
         here.clones += 1
         return clone
 

@@ -1,5 +1,8 @@
 import copy
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from expect import close, matrix_layouts, noise, same_bits, two_axes
@@ -227,3 +230,18 @@ def test_what_would_silently_do_nothing_is_refused():
     with pytest.raises(RuntimeError, match="undo"), average.apply():
         optimizer.step()
     optimizer.step()
+
+
+@pytest.mark.parametrize("make", [sp.optim.AdamW, lambda params: sp.optim.SGD(params, 0.1, momentum=0.9)])
+def test_a_dropped_optimizer_frees_its_state_at_once(make):
+    p = sp.Parameter(np.ones(3), "w")
+    optimizer = make([p])
+    p.grad = np.ones(3)
+    optimizer.step()
+    moment = weakref.ref(optimizer.state[0].data)
+    gc.disable()
+    try:
+        del optimizer
+        assert moment() is None
+    finally:
+        gc.enable()

@@ -4,7 +4,9 @@ The peer's gradients are views of flat 25 MB buckets, as with DDP's `gradient_as
 """
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -69,10 +71,14 @@ def gradient_mean(shapes):
 
 
 def separate_gradient_mean(shapes):
-    """For tiny tensors, gathering them into a bucket is the work; so here one peer starts from separate ones too."""
-    contenders, separate, bucket = gradient_mean(shapes), [torch.ones(shape) for shape in shapes], Buckets(shapes)
+    """For tiny tensors, handling each is the work; so here one peer is given separate gradients too, as we are."""
+    contenders, bucket = gradient_mean(shapes), Buckets(shapes)
+    pairs = [(torch.nn.Parameter(torch.ones(shape)), torch.ones(shape)) for shape in shapes]
 
     def packing():
+        for p, gradient in pairs:
+            p.grad = gradient
+        separate = [p.grad for p, _ in pairs]
         torch.cat(separate, out=bucket.flat)
         bucket.mean()
         torch._foreach_copy_(separate, bucket.views)
@@ -103,6 +109,24 @@ def step(shapes, name="AdamW", clip=None, dtype="float32"):
         theirs.step()
 
     return {"ours": with_gradients(ours.params, ours.step), "Gloo + fused" if COMM.size > 1 else "fused": peer}
+
+
+@numba.njit(nogil=True)
+def _touch(gradient, data, first, second):
+    for i in range(len(gradient)):
+        value = gradient[i]
+        data[i] += value
+        first[i] += value
+        second[i] += value
+
+
+def step_and_bandwidth(shapes):
+    """Beside the step, a pass on two threads that reads and writes as much, and computes nothing."""
+    halves, pool = (
+        [[filled(sum(map(math.prod, shapes)) // 2) for _ in range(4)] for _ in range(2)],
+        ThreadPoolExecutor(2),
+    )
+    return step(shapes) | {"a plain pass": lambda: list(pool.map(lambda arrays: _touch(*arrays), halves))}
 
 
 def sparse_step(height, other_height=None):
@@ -157,7 +181,7 @@ case("AdamW step, 5,000 tensors of 256", "targets openmpi", {PEER: 2}, step, [(2
 case("AdamW step, 6 tensors of 256", "targets tcp openmpi", {PEER: 5}, step, [(256,)] * 6)
 case("AdamW step with a global clip, GPT-2", "targets", {PEER: 2}, step, GPT2, clip="global")
 case("lazy sparse step, 4,096 of 2,000,000 rows", "targets", {"200,000 rows": 1 / 1.5}, sparse_step, 2_000_000, 200_000)
-case("AdamW step, GPT-2", "threads", {"fused": 1}, step, GPT2)
+case("AdamW step, GPT-2", "threads", {"fused": 1}, step_and_bandwidth, GPT2)
 case("AdamW step, 25 M values", "ranks", {}, step, MEDIUM)
 for _name in ("Adam", "SGD", "Nesterov"):
     case(f"{_name} step, 25 M values", "sweep", {}, step, MEDIUM, _name)

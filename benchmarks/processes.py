@@ -1,5 +1,6 @@
 """Benchmarks of whole processes: start-up, memory, commands, simulation and growth."""
 
+import functools
 import json
 import os
 import re
@@ -19,23 +20,28 @@ ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_
 CLI = [sys.executable, "-m", "shardparam"]
 
 
-def output(command):
-    env = os.environ | ONE_THREAD | {"GLOO_SOCKET_IFNAME": "lo"}
+def output(command, threads=ONE_THREAD):
+    env = os.environ | threads | {"GLOO_SOCKET_IFNAME": "lo"}
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=env).stdout
 
 
-def program(name, *words, ranks=None):
-    """The command that runs a function of programs.py."""
+def program(*words, ranks=None, script="programs.py"):
     launch = installation.launch_command(installation.find(), ranks) if ranks else []
-    return [*launch, sys.executable, HERE / "programs.py", name, *map(str, words)]
+    return [*launch, sys.executable, HERE / script, *map(str, words)]
 
 
-def wall_time(command, before=lambda: None):
+def operations(way, *sizes):
+    """One process has all the cores, and real ranks have one each."""
+    command = program(way, *sizes, ranks=2 if way == "real" else None, script="operations.py")
+    return json.loads(output(command, ONE_THREAD if way == "real" else {}))
+
+
+def wall_time(command, before=lambda: None, all_cores=False):
     times = []
     for _ in range(6):
         before()
         start = time.perf_counter()
-        output(command)
+        output(command, {} if all_cores else ONE_THREAD)
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
 
@@ -86,8 +92,9 @@ def memory():
     for scale in (1, 10):
         with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
             found = json.loads(output(program("memory", folder, scale, ranks=2)))
-        for name, extra in found.items():
-            yield limited(f"{name}, GPT-2 x {scale}", extra, 64, lambda mib: f"{max(0, mib):.0f} MiB")
+        for name, (own, mapped) in found.items():
+            row = limited(f"{name}, GPT-2 x {scale}", own, 64, lambda mib: f"{mib:.0f} MiB")
+            yield row | {"found": f"{own:.0f} MiB; {mapped:,.0f} MiB with mapped files"}
     for ranks in (2, 4):
         share = float(output(program("state_share", ranks=ranks)))
         yield limited(f"AdamW state per rank over one process's, {ranks} ranks", share, 1.001 / ranks, ratio)
@@ -98,26 +105,27 @@ def commands():
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         output(program("write_model", f"{folder}/c", 1, ranks=2))
         out = Path(folder, "out.safetensors")
+        clear = functools.partial(out.unlink, missing_ok=True)
         for name, words, peer, twin in [
             ("merge GPT-2 from 2 files", ["merge", f"{folder}/c", out], "safetensors", "library_merge"),
             ("verify GPT-2", ["verify", f"{folder}/c"], "read and hash", "plain_verify"),
         ]:
             contenders = {"ours": [*CLI, *words], peer: program(twin, f"{folder}/c", out)}
-            seconds = {who: wall_time(line, lambda: out.unlink(missing_ok=True)) for who, line in contenders.items()}
+            seconds = {who: wall_time(line, clear, all_cores=True) for who, line in contenders.items()}
             yield {"name": name, "seconds": seconds, "targets": {}}
 
 
 @section
 def simulated():
-    ours, real = (json.loads(output(program("operations", how, ranks=n))) for how, n in (("simulate", None), ("", 2)))
-    for name, seconds in ours.items():
-        yield {"name": name, "seconds": {"ours": seconds, "2 real ranks": real[name]}, "targets": {}}
+    found = {"ours": operations("simulated"), "PyTorch": operations("threaded"), "2 real ranks": operations("real")}
+    for name in found["ours"]:
+        yield {"name": name, "seconds": {who: seconds[name] for who, seconds in found.items()}, "targets": {}}
 
 
 @section
 def growth():
     for what, small, large in [("size", (20, 500_000), (20, 5_000_000)), ("number", (2000, 64), (20_000, 64))]:
-        before, after = (json.loads(output(program("operations", "", *size, ranks=2))) for size in (small, large))
+        before, after = operations("real", *small), operations("real", *large)
         for name in list(before)[:5]:
             text = f"{name.split(',')[0]}: time at ten times the {what} of tensors, over the time before"
             yield limited(text, after[name] / before[name], 20, lambda value: f"{value:.1f}")

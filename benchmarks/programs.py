@@ -3,9 +3,8 @@
 import json
 import os
 import re
-import statistics
 import sys
-import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -74,7 +73,7 @@ def summary():
 
 
 def memory(folder, scale):
-    """MiB of peak resident memory, mapped files included, beyond what the process had and what it must now hold."""
+    """MiB of peak memory beyond what the process had and what it must now hold: its own, and with mapped files."""
     import shardparam as sp
     from shardparam.checkpoint import catalog, merging
 
@@ -83,16 +82,24 @@ def memory(folder, scale):
 
     def extra(work, kept=0):
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before = status("VmRSS")
+        before, own, done = status("VmRSS"), [status("RssAnon")], threading.Event()
+
+        def watch():  # the system records no peak without mapped files
+            while not done.wait(0.001):
+                own.append(status("RssAnon"))
+
+        (watcher := threading.Thread(target=watch)).start()
         work()
-        return sp.world().all_reduce(status("VmHWM") - before - kept / 2**20, "max")
+        done.set(), watcher.join()
+        peaks = np.array([max(own) - own[0], status("VmHWM") - before]) - kept / 2**20
+        return sp.world().all_reduce(peaks, "max").clip(0).tolist()
 
     def merge():
         if sp.world().rank == 0:
             tensors = list(catalog.open_catalog(f"{folder}/c").tensors.values())
             merging.merge(tensors, f"{folder}/out.safetensors", 0, lambda _: None)
 
-    tiny_job()  # loads the kernels
+    tiny_job()  # loads Numba
     params = model(GPT2 * int(scale))
     found = {"init": extra(params.init_data, params.summary().parameter_bytes)}
     found["save"] = extra(lambda: sp.save(f"{folder}/c", params))
@@ -125,45 +132,6 @@ def plain_verify(path, _):
     for name in Path(path).glob("*.safetensors"):
         with open(name, "rb") as file:
             hashlib.file_digest(file, xxhash.xxh3_64)
-
-
-def operations(how, count=48, size=500_009):
-    """Seconds for each operation, on real ranks or on two simulated ones."""
-    import shardparam as sp
-
-    def timed(function):
-        times = []
-        for _ in range(6):
-            sp.world().barrier()
-            start = time.perf_counter()
-            function()
-            sp.world().barrier()
-            times.append(time.perf_counter() - start)
-        return statistics.median(times[1:])
-
-    def stepper(shapes, **options):
-        optimizer = sp.optim.AdamW(model(shapes, split=False), **options)
-        pairs = [(p, np.ones(p.shape, np.float32)) for p in optimizer.params]
-        return lambda: ([setattr(p, "grad", gradient) for p, gradient in pairs], optimizer.step())
-
-    def run(scratch):
-        shapes, world = [(int(size),)] * int(count), sp.world()
-        params, path, large = model(shapes).init_data(), world.agree("the folder", f"{scratch}/c"), np.ones(10**7, "f")
-        return {
-            "init, 24 M values": timed(lambda: model(shapes).init_data()),
-            "AdamW step": timed(stepper(shapes)),
-            "gather": timed(lambda: [p.gather().size for p in params]),
-            "save": timed(lambda: sp.save(path, params)),
-            "load": timed(lambda: sp.load(path, params)),
-            "AdamW step with a global clip": timed(stepper(shapes, grad_clip=sp.ClipGradByGlobalNorm(1))),
-            "AdamW step, 6 tensors of 256": timed(stepper([(256,)] * 6)),
-            "broadcast": timed(model(shapes, split=False).init_data().broadcast),
-            "all_reduce, 40 MB": timed(lambda: world.all_reduce(large)),
-            "all_reduce, one number": timed(lambda: world.all_reduce(1.0)),
-        }
-
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
-        tell(sp.simulate(run, scratch, ranks=2)[0] if how == "simulate" else run(scratch))
 
 
 def traffic(ranks):

@@ -1,6 +1,7 @@
 """Run the benchmarks. Exits with 1 if a target is missed. Run nothing else on the machine meanwhile."""
 
 import argparse
+import compileall
 import json
 import os
 import subprocess
@@ -69,6 +70,7 @@ def main():
     parser.add_argument("--only", default="", metavar="PATTERN", help="the cases whose names match")
     parser.add_argument("--write-docs", action="store_true", help="put the results in docs/performance.md")
     args = parser.parse_args()
+    compileall.compile_dir(HERE.parent / "shardparam", quiet=1)  # as installing does, and did for the peers
     results = {}
     for name in SECTIONS if args.sections == ["all"] else args.sections or list(SECTIONS)[:4]:
         print(name, flush=True)

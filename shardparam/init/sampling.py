@@ -179,7 +179,9 @@ def sampler(shape: Shape, box: Box, dtype: np.dtype, kind: int, *numbers: float)
         out = allocation.zeros(local, dtype)
         at = address(out)
         if size:
-            threads.spread(lambda first, last: _fill(dtype, at, first, last, runs, key, kind, *numbers), 0, size, size)
+            threads.spread(
+                lambda first, last: _fill(dtype, at, first, last, runs, key, kind, *numbers), 0, size, 4 * size
+            )
         return out
 
     return sample

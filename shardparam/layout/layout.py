@@ -144,8 +144,7 @@ class Layout:
 
     def with_axes(self, axes_by_dim: Iterable[Iterable[int]]) -> "Layout":
         """Another layout over the same device matrix, given by axes counted from the left."""
-        last = len(self.dev_mat) - 1
-        return Layout(self.dev_mat, [[last - axis for axis in axes] for axes in axes_by_dim], self.axis_names)
+        return _from_axes(self.dev_mat, tuple(map(tuple, axes_by_dim)), self.axis_names)
 
     def axes_named(self, names: Iterable[str]) -> tuple[int, ...]:
         """The positions of a mesh's axes."""
@@ -164,6 +163,11 @@ class Layout:
                 f"dev_mat {self.dev_mat} needs {self.size} ranks, but the world has {ranks}; "
                 f"run with -n {self.size}{other}"
             )
+
+
+@functools.lru_cache(maxsize=1024)
+def _from_axes(dev_mat: Shape, axes_by_dim: tuple[tuple[int, ...], ...], names: tuple[str, ...] | None) -> Layout:
+    return Layout(dev_mat, [[len(dev_mat) - 1 - axis for axis in axes] for axes in axes_by_dim], names)
 
 
 @functools.cache

@@ -1,5 +1,4 @@
 import copy
-
 import gc
 import weakref
 

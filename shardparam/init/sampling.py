@@ -11,61 +11,73 @@ from shardparam.base.dtypes import address
 from shardparam.kernels.elementary import log, sine_and_cosine
 from shardparam.kernels.jit import Kernel, helper, inline
 from shardparam.kernels.memory import pointer, stack_bytes, store, wide, wide_pointer, width
-from shardparam.kernels.philox import philox
+from shardparam.kernels.philox import LANES, philox
 from shardparam.layout.boxes import Box, Shape, shape_of, size_of
 
 UNIFORM, NORMAL, NORMAL_IN_BOUNDS, UNIFORM_UNDER_BELL = range(4)
 
 _BLOCK = 256  # counters at a time: their words and values stay in the first-level cache
 _SLOT = _BLOCK * 4 * 8  # bytes for one 8-byte item per value of a block
-_ROOM = 8 * _SLOT
+_ROOM = 7 * _SLOT
 _INT64, _INT32 = np.empty(0, np.int64), np.empty(0, np.int32)
-_HALF = np.uint64(32)
 _QUARTER_TURN = math.pi / 2
 
 
 @inline
-def _fraction(like: Any, words: Any, i: int) -> Any:
-    """Value `i` of a block as a float in (0, 1]: from 31 bits in float32, from 53 of two words in float64."""
+def _fraction(like: Any, words: Any, at: int) -> Any:
+    """A float in (0, 1]: from 31 bits of a word in float32, from 53 of it and the next plane's in float64."""
     if width(like) == 8:
-        high, low = np.int32(np.uint32(words[2 * i]) >> 6), np.int32(np.uint32(words[2 * i + 1]) >> 5)
+        high, low = np.int32(np.uint32(words[at]) >> 6), np.int32(np.uint32(words[at + _BLOCK]) >> 5)
         return wide(like, (high * 2.0**27 + low + 0.5) * 2.0**-53)
-    return (wide(like, np.int32(np.uint32(words[i]) >> 1)) + wide(like, 0.5)) * wide(like, 2.0**-31)
+    return (wide(like, np.int32(np.uint32(words[at]) >> 1)) + wide(like, 0.5)) * wide(like, 2.0**-31)
 
 
 @inline
-def _angle(like: Any, words: Any, i: int) -> tuple[Any, Any]:
-    """Value `i` of a block as an angle within pi/4 of zero, and a word whose lowest two bits pick its quadrant."""
+def _angle(like: Any, words: Any, at: int) -> tuple[Any, Any]:
+    """Likewise an angle within pi/4 of zero, and a word whose lowest two bits pick its quadrant."""
     if width(like) == 8:
-        high, low = np.int32(words[2 * i] >> 6), np.int32(np.uint32(words[2 * i + 1]) >> 5)
-        return wide(like, (high * 2.0**27 + low + 0.5) * (_QUARTER_TURN * 2.0**-53)), words[2 * i + 1]
-    return wide(like, np.int32(words[i] | 3)) * wide(like, _QUARTER_TURN * 2.0**-32), words[i]
+        high, low = np.int32(words[at] >> 6), np.int32(np.uint32(words[at + _BLOCK]) >> 5)
+        return wide(like, (high * 2.0**27 + low + 0.5) * (_QUARTER_TURN * 2.0**-53)), words[at + _BLOCK]
+    return wide(like, np.int32(words[at] | 3)) * wide(like, _QUARTER_TURN * 2.0**-32), words[at]
+
+
+@inline
+def _box_muller(like: Any, words: Any, at: int, logarithm: Any) -> tuple[Any, Any]:
+    radius = math.sqrt(wide(like, -2) * logarithm)
+    angle, quadrant = _angle(like, words, at)
+    sine, cosine = sine_and_cosine(angle)
+    radius = -radius if np.int32(quadrant & 2) else radius
+    swap = np.int32(quadrant & 1) != 0
+    return radius * (sine if swap else cosine), radius * (cosine if swap else sine)
 
 
 @helper
-def _draw(
-    like: Any, normal: bool, key: int, attempt: int, counters_at: int, count: int, at: int, words_at: int
-) -> None:
-    """Write the standard uniform or normal values of `count` counters to `at`."""
-    counters, words, values = pointer(_INT64, counters_at), pointer(_INT32, words_at), wide_pointer(like, at)
-    k0, k1 = np.uint64(key), np.uint64(key) >> _HALF
-    for i in range(count):
-        counter = np.uint64(counters[i])
-        w0, w1, w2, w3 = philox(counter, counter >> _HALF, np.uint64(attempt), np.uint64(0), k0, k1)
-        words[4 * i], words[4 * i + 1] = np.int32(w0), np.int32(w1)
-        words[4 * i + 2], words[4 * i + 3] = np.int32(w2), np.int32(w3)
-    pairs = count if width(like) == 8 else 2 * count
+def _draw(like: Any, normal: bool, key: int, attempt: int, counters_at: int, count: int, at: int) -> None:
+    """Write the standard uniform or normal values of `count` counters to `at`.
+
+    Each of a counter's four words goes to a plane of its own, and the loops are short, so that they vectorize well.
+    """
+    words_at, values = stack_bytes(_SLOT), wide_pointer(like, at)
+    words, logs = pointer(_INT32, words_at), wide_pointer(like, stack_bytes(_SLOT))
+    second, third, fourth = _BLOCK, 2 * _BLOCK, 3 * _BLOCK
+    for i in range(0, count, LANES):
+        philox(counters_at + 8 * i, attempt, key, words_at + 4 * i, 4 * _BLOCK)
     if not normal:
-        for i in range(2 * pairs):
-            values[i] = _fraction(like, words, i)
+        lanes = 2 if width(like) == 8 else 4
+        for i in range(count):
+            for lane in range(lanes):
+                values[lanes * i + lane] = _fraction(like, words, lane * 4 // lanes * _BLOCK + i)
         return
-    for i in range(pairs):  # Box-Muller
-        radius = math.sqrt(wide(like, -2) * log(_fraction(like, words, 2 * i)))
-        angle, quadrant = _angle(like, words, 2 * i + 1)
-        sine, cosine = sine_and_cosine(angle)
-        radius = -radius if np.int32(quadrant & 2) else radius
-        swap = np.int32(quadrant & 1) != 0
-        values[2 * i], values[2 * i + 1] = radius * (sine if swap else cosine), radius * (cosine if swap else sine)
+    for i in range(count):
+        logs[i] = log(_fraction(like, words, i))
+        if width(like) != 8:
+            logs[second + i] = log(_fraction(like, words, third + i))
+    for i in range(count):
+        if width(like) == 8:
+            values[2 * i], values[2 * i + 1] = _box_muller(like, words, third + i, logs[i])
+        else:
+            a, b = _box_muller(like, words, second + i, logs[i]), _box_muller(like, words, fourth + i, logs[second + i])
+            values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3] = a + b
 
 
 @helper
@@ -76,11 +88,11 @@ def _truncate(like: Any, bell: bool, key: int, low: float, high: float, count: i
     """
     shift = 1 if width(like) == 8 else 2
     counters, values = pointer(_INT64, room), wide_pointer(like, room + _SLOT)
-    open_, again = pointer(_INT64, room + 3 * _SLOT), pointer(_INT64, room + 4 * _SLOT)
-    fresh, tests = wide_pointer(like, room + 5 * _SLOT), wide_pointer(like, room + 6 * _SLOT)
+    open_, again = pointer(_INT64, room + 2 * _SLOT), pointer(_INT64, room + 3 * _SLOT)
+    fresh, tests = wide_pointer(like, room + 4 * _SLOT), wide_pointer(like, room + 5 * _SLOT)
     a, b, peak = wide(like, low), wide(like, high), min(max(low, 0.0), high)
     if not bell:
-        _draw(like, np.bool_(True), key, np.int64(0), room, count, room + _SLOT, room + 2 * _SLOT)
+        _draw(like, np.bool_(True), key, np.int64(0), room, count, room + _SLOT)
     left = 0
     for i in range(count << shift):
         open_[left] = i
@@ -93,9 +105,9 @@ def _truncate(like: Any, bell: bool, key: int, low: float, high: float, count: i
             size = min(_BLOCK, left - first)
             for i in range(size):
                 again[i] = counters[open_[first + i] >> shift]
-            _draw(like, not bell, key, attempt, room + 4 * _SLOT, size, room + 5 * _SLOT, room + 2 * _SLOT)
+            _draw(like, not bell, key, attempt, room + 3 * _SLOT, size, room + 4 * _SLOT)
             if bell:
-                _draw(like, not bell, key, attempt + 1, room + 4 * _SLOT, size, room + 6 * _SLOT, room + 2 * _SLOT)
+                _draw(like, not bell, key, attempt + 1, room + 3 * _SLOT, size, room + 5 * _SLOT)
             for i in range(size):
                 place = open_[first + i]
                 lane = (i << shift) + (place & ((1 << shift) - 1))
@@ -120,7 +132,7 @@ def _fill(
     shift = 1 if width(like) == 8 else 2  # a counter yields two float64 values, or four narrower ones
     room = stack_bytes(_ROOM)
     counters, values = pointer(_INT64, room), wide_pointer(like, room + _SLOT)
-    stretches = pointer(_INT64, room + 7 * _SLOT)  # where each stretch starts among the values, and its length
+    stretches = pointer(_INT64, room + 6 * _SLOT)  # where each stretch starts among the values, and its length
     factor, addend = wide(like, scale), wide(like, offset)
     run, within = first // runs[1], first % runs[1]
     todo = last - first
@@ -144,7 +156,7 @@ def _fill(
             if within == runs[1]:
                 run, within = run + 1, 0
         if kind <= NORMAL:
-            _draw(like, kind == NORMAL, key, np.int64(0), room, count, room + _SLOT, room + 2 * _SLOT)
+            _draw(like, kind == NORMAL, key, np.int64(0), room, count, room + _SLOT)
         else:
             _truncate(like, kind == UNIFORM_UNDER_BELL, key, low, high, count, room)
         for stretch in range(parts):

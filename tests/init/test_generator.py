@@ -14,7 +14,7 @@ from scipy import stats
 
 import shardparam as sp
 from shardparam.init.initializer import Site
-from shardparam.kernels.philox import philox
+from shardparam.kernels.philox import LANES, philox
 
 INITS = {
     "uniform": sp.init.Uniform(1.0),
@@ -25,12 +25,16 @@ INITS = {
 
 
 @numba.njit
-def _block(w):
-    return philox(w[0], w[1], w[2], w[3], w[4], w[5])
+def _block(lows, high, key, out):
+    philox(lows.ctypes.data, high, key, out.ctypes.data, out.strides[0])
 
 
 def block(counter, key):
-    return list(_block(np.array([*counter, *key], np.uint64)))
+    (low, high), (key,) = (np.array(words, "<u4").view("<i8") for words in (counter, key))
+    out = np.zeros((4, LANES), np.uint32)
+    _block(np.full(LANES, low), high, key, out)
+    assert (out == out[:, :1]).all()
+    return out[:, 0].tolist()
 
 
 def values(init, shape, dtype=np.float32, name="w"):

@@ -17,7 +17,8 @@ from shardparam.optim import columns as c
 from shardparam.optim import kernels
 from shardparam.optim.clipping import Norms
 from shardparam.optim.state import COUNTER, State
-from shardparam.parameters.reduction import DenseSum, Reducer, Written
+from shardparam.parameters.buckets import DenseSum, Written
+from shardparam.parameters.reduction import Reducer
 from shardparam.parameters.sparse import SelectedRows
 
 

@@ -11,9 +11,9 @@ from shardparam.init.initializer import Zero
 from shardparam.init.meta import MetaTensor
 from shardparam.layout.shares import share_layout
 from shardparam.optim import columns as c
+from shardparam.parameters.buckets import Route, route_over_replicas
 from shardparam.parameters.members import Members
 from shardparam.parameters.parameter import Parameter
-from shardparam.parameters.reduction import Route, route_over_replicas
 from shardparam.parameters.sharded import edits, refuse_inside_gathered
 
 Slots = Callable[[np.dtype], dict[str, np.dtype]]  # for a parameter's dtype, the names and dtypes of its state

@@ -13,10 +13,11 @@ from shardparam.comm.views import end_to_end, move, piece_edges
 from shardparam.layout.boxes import Shape, along, cut
 from shardparam.layout.layout import Layout, ranks_along
 from shardparam.parameters.all_reduce import reduce_into_buffers, reducer_over_replicas
+from shardparam.parameters.buckets import DenseSum, Route
 from shardparam.parameters.gradient import Averaged, Gradient, scaled
 from shardparam.parameters.members import Members
 from shardparam.parameters.parameter import Parameter
-from shardparam.parameters.reduction import DenseSum, Reducer, Route, check_weight
+from shardparam.parameters.reduction import Reducer, check_weight
 from shardparam.parameters.sparse import SelectedRows
 from shardparam.parameters.variable import Variable
 

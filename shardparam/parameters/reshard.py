@@ -1,29 +1,70 @@
 """Moving an array from one layout to another, by intersecting boxes."""
 
+from typing import Any
+
 import numpy as np
 
 from shardparam.base import allocation
 from shardparam.comm.group import Group
 from shardparam.comm.views import move
-from shardparam.layout.boxes import Shape, overlaps, part
-from shardparam.layout.layout import Layout
+from shardparam.layout.boxes import Shape, overlaps, part, shape_of
+from shardparam.layout.layout import Layout, replicated
+from shardparam.parameters.sharded import Sharded, refuse_inside_gathered
 
 
-def reshard(world: Group, moves: list[tuple[np.ndarray, Shape, Layout, Layout]]) -> list[np.ndarray]:
-    """Collective over the world, once agreed: for each `(slice, shape, old, new)`, this rank's new slice.
+def reshard(world: Group, data: np.ndarray, shape: Shape, old: Layout, new: Layout) -> np.ndarray:
+    """Collective over the world, once agreed: this rank's slice under `new`, from its `data` under `old`.
 
     A rank is served by its partners in the old layout, which hold one whole copy between them and include the
     rank itself. So nothing that it already holds travels, and replicas share the sending.
     """
-    sends, receives, results = [], [], []
-    for data, shape, old, new in moves:
-        partners = old.partners(world.rank)
-        held, wanted = old.slices(shape, world.rank), new.slices(shape, world.rank)
-        out = allocation.empty(new.slice_shape(shape, world.rank), data.dtype)
-        for peer, box, _ in overlaps(held, ((peer, new.slices(shape, peer)) for peer in partners)):
-            sends.append((peer, part(data, box)))
-        for peer, box, _ in overlaps(wanted, ((peer, old.slices(shape, peer)) for peer in partners)):
-            receives.append((peer, part(out, box)))
-        results.append(out)
-    move(world, sends, receives)
-    return results
+    partners = old.partners(world.rank)
+    held, wanted = old.slices(shape, world.rank), new.slices(shape, world.rank)
+    out = allocation.empty(shape_of(wanted), data.dtype)
+    sends = overlaps(held, ((peer, new.slices(shape, peer)) for peer in partners))
+    receives = overlaps(wanted, ((peer, old.slices(shape, peer)) for peer in partners))
+    move(
+        world,
+        ((peer, part(data, box)) for peer, box, _ in sends),
+        ((peer, part(out, box)) for peer, box, _ in receives),
+    )
+    return out
+
+
+class Movable(Sharded):
+    """A slice that can be gathered or resharded. It is the base of `Variable`."""
+
+    def gather(self) -> np.ndarray:
+        """Collective over the world: the global array, on every rank. Layerwise copies are joined along dim 0."""
+        data, layout = self._array("gather"), self._placement
+        self._world.agree(f"gather({self._name!r}: {self._declaration()})")
+        if self._layerwise and self._layout is None:
+            return self._world.all_gather(data)
+        self._refuse_differing_copies("gather")
+        return reshard(self._world, data, self._shape, layout, replicated(layout.size, data.ndim))
+
+    def _refuse_differing_copies(self, action: str) -> None:
+        if self._layerwise and self._placement.copies > 1:
+            raise ValueError(
+                f"cannot {action} {self._name!r}: it is layerwise_parallel and {self._placement.copies} ranks own "
+                "different copies of each slice; use world().all_gather(p.data) to see them all"
+            )
+
+    def reshard(self, layout: Any) -> Any:
+        """Collective over the world: move to another layout, or to none, and return the parameter.
+
+        `data` becomes a new array.
+        """
+        refuse_inside_gathered(f"reshard {self._name!r}")
+        chosen = None if layout is None else self._checked(layout)
+        self._box_in(chosen)
+        self._check_movable(chosen)
+        self._world.agree(f"reshard({self._name!r}: {self._declaration()}, lazy={not self.is_init}, to {chosen})")
+        data = self._data
+        if data is not None:
+            self._refuse_differing_copies("reshard")
+            new = chosen or replicated(self._world.size, data.ndim)
+            data = reshard(self._world, data, self._shape, self._placement, new)
+            self._placed = True
+        self._place(chosen, data)
+        return self

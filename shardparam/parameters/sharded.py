@@ -1,4 +1,4 @@
-"""`Sharded`: one rank's slice of a global array, lazy or in memory. It is the base of `Variable`."""
+"""`Sharded`: one rank's slice of a global array, lazy or in memory."""
 
 import dataclasses
 from typing import Any
@@ -14,7 +14,6 @@ from shardparam.init.meta import MetaTensor
 from shardparam.init.streams import Stream, mix, next_stream, stream_key
 from shardparam.layout.boxes import Box, Shape, part, shape_of, whole
 from shardparam.layout.layout import Layout, as_layout, replicated
-from shardparam.parameters.reshard import reshard
 
 
 class _Edits:
@@ -270,38 +269,3 @@ class Sharded:
         """What all ranks must agree on."""
         shape = "of any shape" if self._layerwise and self._layout is None else self._shape
         return f"{NAMES[self._dtype]} {shape}, {self._layout or 'no layout'}{', layerwise' * self._layerwise}"
-
-    def gather(self) -> np.ndarray:
-        """Collective over the world: the global array, on every rank. Layerwise copies are joined along dim 0."""
-        data, layout = self._array("gather"), self._placement
-        self._world.agree(f"gather({self._name!r}: {self._declaration()})")
-        if self._layerwise and self._layout is None:
-            return self._world.all_gather(data)
-        self._refuse_differing_copies("gather")
-        return reshard(self._world, [(data, self._shape, layout, replicated(layout.size, data.ndim))])[0]
-
-    def _refuse_differing_copies(self, action: str) -> None:
-        if self._layerwise and self._placement.copies > 1:
-            raise ValueError(
-                f"cannot {action} {self._name!r}: it is layerwise_parallel and {self._placement.copies} ranks own "
-                "different copies of each slice; use world().all_gather(p.data) to see them all"
-            )
-
-    def reshard(self, layout: Any) -> Any:
-        """Collective over the world: move to another layout, or to none, and return the parameter.
-
-        `data` becomes a new array.
-        """
-        refuse_inside_gathered(f"reshard {self._name!r}")
-        chosen = None if layout is None else self._checked(layout)
-        self._box_in(chosen)
-        self._check_movable(chosen)
-        self._world.agree(f"reshard({self._name!r}: {self._declaration()}, lazy={not self.is_init}, to {chosen})")
-        data = self._data
-        if data is not None:
-            self._refuse_differing_copies("reshard")
-            new = chosen or replicated(self._world.size, data.ndim)
-            data = reshard(self._world, [(data, self._shape, self._placement, new)])[0]
-            self._placed = True
-        self._place(chosen, data)
-        return self

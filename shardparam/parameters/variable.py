@@ -15,7 +15,8 @@ from shardparam.init.meta import MetaTensor, initializer
 from shardparam.init.streams import next_stream
 from shardparam.layout.layout import Layout
 from shardparam.parameters.names import check_name, check_prefix
-from shardparam.parameters.sharded import Sharded, edits, refuse_inside_gathered
+from shardparam.parameters.reshard import Movable
+from shardparam.parameters.sharded import edits, refuse_inside_gathered
 from shardparam.parameters.sparse import SelectedRows
 
 
@@ -40,7 +41,7 @@ def _arithmetic(op: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
     return forward, lambda self, other: op(other, self.__array__())
 
 
-class Variable(Sharded):
+class Variable(Movable):
     """A value that is not trained: an array, a `MetaTensor`, `SelectedRows`, or nothing yet."""
 
     _stop_gradient: bool | None = None

@@ -9,7 +9,7 @@ import xxhash
 
 from shardparam.base.errors import CollectiveError
 from shardparam.base.text import name_ranks
-from shardparam.comm.transport import Transport
+from shardparam.comm.transport import Transport, user_line
 
 _FAN = 16  # of the tree along which a call is checked
 
@@ -121,15 +121,16 @@ class Group:
 
     def _explain(self, conflict: Any, details: Details | None) -> str:
         (a, (call_a, *_)), (b, (call_b, *_)) = conflict
+        # A third rank may be in another call, so this round has a name of its own.
+        shown = (user_line(), details.lines if details and call_a == call_b else [])
+        sides = self.collect("the comparison of two calls", shown if self.transport.rank in (a, b) else None)
+        (at_a, lines_a), (at_b, lines_b) = (sides[self.ranks.index(rank)] for rank in (a, b))
         if call_a != call_b:
+            where = f" (rank {a} is at {at_a}, and rank {b} at {at_b})" if at_a != at_b else ""
             return (
                 f"ranks disagree: rank {a} calls {call_a}, but rank {b} calls {call_b}; "
-                f"{self._name} must make the same collective calls in the same order"
+                f"{self._name} must make the same collective calls in the same order{where}"
             )
-        # A third rank may be in another call, so this round has a name of its own.
-        shown = details.lines if details and self.transport.rank in (a, b) else None
-        sides = self.collect("the comparison of two calls", shown)
-        lines_a, lines_b = (sides[self.ranks.index(rank)] or [] for rank in (a, b))
         pairs = itertools.zip_longest(lines_a, lines_b, fillvalue="nothing more")
         line_a, line_b = next(pair for pair in pairs if pair[0] != pair[1])
         return (

@@ -1,3 +1,5 @@
+import inspect
+
 import numpy as np
 import pytest
 
@@ -92,3 +94,13 @@ def test_waiting_for_a_rank_that_has_finished_raises():
             sp.world().barrier()
         with pytest.raises(sp.CollectiveError, match="earlier failure"):
             sp.world().barrier()
+
+
+@pytest.mark.ranks(2, 3)
+def test_differing_calls_give_both_lines():
+    world, line = sp.world(), inspect.currentframe().f_lineno
+    with pytest.raises(sp.CollectiveError, match=rf"rank 0 is at .*py:{line + 5}, and rank 1 at .*py:{line + 3}\)"):
+        if world.rank == 1:
+            world.barrier()
+        else:
+            world.all_reduce(1)

@@ -38,7 +38,9 @@ class ModelAverage:
         self._most = check_integer(max_average_window, "max_average_window", self._least)
         self.params = as_tuple(params).init_data()
         self._members = self.params._members
-        self._state = State(self._members, self.slots, counted=False)
+        # Replicas that are not trained together may differ, as running statistics do, so each averages its own.
+        self._frozen = {p for p in self._members.parameters if not p.requires_grad}
+        self._state = State(self._members, self.slots, counted=False, uncut=self._frozen)
         self._averaged = [i for i, p in enumerate(self._state.parameters) if p.do_model_average]
         self._counters = [counter(self._members, name) for name in ("steps", "window_steps", "last_window_steps")]
         self._token, self._applied = object(), False
@@ -95,7 +97,10 @@ class ModelAverage:
         check_flag(need_restore, "need_restore")
         tasks, state = self._tasks("apply the average"), self._state
         counts = [count_in(c) for c in self._counters]
-        chosen = Details([*self._members.details.lines, *(f"{state.keys[i]!r} averaged" for i in self._averaged)])
+        lines = (
+            f"{state.keys[i]!r} averaged{', frozen' * (state.parameters[i] in self._frozen)}" for i in self._averaged
+        )
+        chosen = Details([*self._members.details.lines, *lines])
         self._members.world.agree(f"ModelAverage.apply() after {counts[0]} steps", details=chosen)
         if not counts[0]:
             raise RuntimeError("there is no average yet; call step() before apply()")

@@ -1,6 +1,6 @@
 """Optimizer state: lazy clones of the parameters, cut further over their replicas."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from shardparam.init.initializer import Zero
 from shardparam.init.meta import MetaTensor
 from shardparam.layout.shares import share_layout
 from shardparam.optim import columns as c
-from shardparam.parameters.buckets import Route, route_over_replicas
+from shardparam.parameters.buckets import Route, route_alone, route_over_replicas
 from shardparam.parameters.members import Members
 from shardparam.parameters.parameter import Parameter
 from shardparam.parameters.sharded import edits, refuse_inside_gathered
@@ -22,16 +22,16 @@ _COLUMNS = {"velocity": c.FIRST, "moment1": c.FIRST, "window": c.FIRST, "moment2
 
 
 class State:
-    """The state of a tuple's float parameters, made when first asked for."""
+    """The state of a tuple's float parameters, made when first asked for. That of the `uncut` is not shared out."""
 
-    def __init__(self, members: Members, slots: Slots, counted: bool) -> None:
+    def __init__(self, members: Members, slots: Slots, counted: bool, uncut: Container[Parameter] = ()) -> None:
         if not members.parameters:
             raise ValueError("the optimizer was given no parameters")
         keys = {id(v): key for key, v in members.by_key.items()}
         self.parameters = [p for p in members.parameters if p.dtype in FLOATS]
         self.keys = [keys[id(p)] for p in self.parameters]
         self.routes: list[Route] = []
-        self._slots, self._counted = slots, counted
+        self._slots, self._counted, self._uncut = slots, counted, uncut
         self._made: dict[int, dict[str, Parameter]] = {}
         self._placements = {p: (p._layout, p._layerwise) for p in self.parameters}
         self._addresses = np.zeros((0, 6), np.int64)
@@ -49,14 +49,15 @@ class State:
                     f"{p.name!r} was resharded after its optimizer was made, so the state no longer fits; make a new "
                     "optimizer, and carry the state over with save before resharding and load after"
                 )
-        self.routes = list(map(route_over_replicas, self.parameters))
+        self.routes = [route_alone(p) if p in self._uncut else route_over_replicas(p) for p in self.parameters]
         self._addresses, self._located = np.zeros((len(self.parameters), 6), np.int64), set()
         self._refreshed_at = edits.count
 
     def of(self, i: int) -> dict[str, Parameter]:
         if i not in self._made:
             p = self.parameters[i]
-            layout, shape = (p._layout, p.shape) if len(p._replicas) == 1 else share_layout(p._placement, p.shape)
+            alone = len(self.routes[i].ranks) == 1
+            layout, shape = (p._layout, p.shape) if alone else share_layout(p._placement, p.shape)
             if not shape:  # as where it has replicas, so that a checkpoint fits any rank count
                 layout, shape = None, (1,)
             wanted = {slot: (MetaTensor(COUNTER.init, shape, d), layout) for slot, d in self._slots(p.dtype).items()}

@@ -19,9 +19,13 @@ class Route(NamedTuple):
     partial: tuple[int, ...] = ()  # axes along which terms are parts of a sum
 
 
+def route_alone(p: Parameter) -> Route:
+    return Route((p._world.rank,), (0, math.prod(p.slice_shape)))
+
+
 def route_over_replicas(p: Parameter) -> Route:
     if p._layerwise:
-        return Route(p._replicas, (0, math.prod(p.slice_shape)))
+        return route_alone(p)
     edges = share_edges(p._placement, p.shape, p._world.rank)
     return Route(p._replicas, edges, p._partial_axes(p._partial_grad, p._layout))
 

@@ -244,3 +244,19 @@ def test_a_dropped_optimizer_frees_its_state_at_once(make):
         assert moment() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.ranks(3)
+def test_each_replica_averages_its_own_frozen_values(shared_tmp_path):
+    rank = sp.world().rank
+    statistics, count = sp.Parameter(np.zeros(7), "s", requires_grad=False), sp.Parameter(0.0, "n", False)
+    average = sp.optim.ModelAverage([statistics, count], 0.5)
+    for value in (1, 3):
+        statistics.data[:] = count.data[()] = value + 10 * rank
+        average.step()
+    with average.apply():
+        assert statistics.data.tolist() == [2 + 10 * rank] * 7 and count.data == 2 + 10 * rank
+    sp.save(shared_tmp_path / "c", average.params, average)
+    sp.load(shared_tmp_path / "c", average.params, average)
+    with average.apply():
+        assert statistics.data.tolist() == [2] * 7 and count.data == 2

@@ -1,0 +1,46 @@
+import os
+import sys
+
+import numpy as np
+import pytest
+from expect import same_bits
+
+import shardparam as sp
+from shardparam.checkpoint.catalog import open_catalog
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="asks Linux about pages")
+VALUES = np.arange(3_000_000, dtype=np.float32).reshape(1500, 2000)
+
+
+@pytest.fixture
+def path(tmp_path):
+    sp.save(tmp_path / "c", [sp.Parameter(VALUES, "w")])
+    return tmp_path / "c"
+
+
+def test_a_file_that_shrinks_under_a_check_is_an_error_and_not_a_signal(path):
+    (file,) = open_catalog(path).files
+    os.truncate(file.path, 1 << 20)
+    with pytest.raises(sp.CheckpointError, match="cut short"):
+        file.check(5)
+
+
+def test_a_file_that_shrinks_after_it_was_read_is_an_error(path):
+    stored = sp.open_checkpoint(path)["w"]
+    same_bits(stored.read(), VALUES)
+    os.truncate(path / "shardparam-00000.safetensors", 1 << 20)
+    with pytest.raises(sp.CheckpointError, match="has changed"):
+        stored.read()
+
+
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("entries", [("x", None), (None, "x")])
+def test_a_load_in_place_leaves_nothing_mapped(entries, shared_tmp_path):
+    path, world = shared_tmp_path / "c", sp.world()
+    sp.save(path, [sp.Parameter(VALUES, "w")])
+    w = sp.Parameter(sp.initializer(0, VALUES.shape), "w", layout=sp.Mesh(x=-1).layout(*entries)).init_data()
+    sp.load(path, [w])
+    same_bits(w.data, VALUES[w.slices])
+    world.barrier()
+    with open("/proc/self/maps") as maps:
+        assert str(path) not in maps.read()

@@ -4,86 +4,55 @@ They lie side by side in huge pages, which the system provides five times faster
 copies faster. NumPy's own start 16 bytes into a small page, which also splits every other vector across cache lines.
 """
 
-import contextlib
 import itertools
 import math
-import mmap
+import os
 import threading
-import weakref
 
 import numpy as np
 
-from shardparam.base.dtypes import address
+from shardparam.base import pages
 
-_LINE, _PAGE, _HUGE_PAGE = 64, mmap.PAGESIZE, 2 << 20
+_HUGE_PAGE = 2 << 20
 _LEAST_BYTES, _ARENA_BYTES = 128 << 10, 64 << 20
 _NEVER_REUSED = 32 << 20  # from this size, glibc's malloc always asks the system
+# From the very start of a page, MPI would copy into NumPy's arrays four times slower on AMD CPUs, which stall when
+# the target's offset in its page is 1 to 31 bytes past the source's.
+_CACHE_LINE = 64
 # A step walks four arrays at once, which at equal offsets in their pages would compete for the same cache sets.
-_GAPS = itertools.cycle([1024 * (37 * k % 128) for k in range(128)])
+_GAPS_IN_KIB = itertools.cycle([37 * k % 128 for k in range(128)])
 
 
-def _round_up(offset: int, unit: int) -> int:
-    return offset + -offset % unit
+def _map_huge(size: int) -> int:
+    spare = pages.map_pages(size + _HUGE_PAGE)
+    at = spare + -spare % _HUGE_PAGE
+    pages.unmap(spare, at - spare)
+    pages.unmap(at + size, spare + _HUGE_PAGE - at)
+    pages.advise(at, size, pages.HUGE)
+    return at
 
 
 class _Arena:
-    """A mapping that is handed out from front to back. No byte is handed out twice, so all start as zero."""
+    """Pages that are mapped together and handed out from front to back. Whoever takes some unmaps them."""
 
-    def __init__(self, size: int) -> None:
-        self._memory = mmap.mmap(-1, _HUGE_PAGE + size, mmap.MAP_PRIVATE)
-        self._base = address(np.frombuffer(self._memory, np.uint8))
-        self.free = _round_up(self._base, _HUGE_PAGE)
-        self.end = self.free + size
-        self.advise("MADV_HUGEPAGE", self.free, self.end)
+    def __init__(self) -> None:
+        self._free = self._end = 0
+        self._lock = lock = threading.Lock()
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
-    def advise(self, advice: str, start: int, stop: int) -> None:
-        """For the whole pages between two addresses."""
-        start, stop = _round_up(start, _PAGE), stop - stop % _PAGE
-        if start < stop:
-            with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, and not every build of it
-                self._memory.madvise(getattr(mmap, advice), start - self._base, stop - start)
-
-    def take(self, gap: int, nbytes: int) -> "_Block":
-        start = _round_up(self.free, _LINE) + gap
-        # From the very start of a page, MPI would copy into NumPy's arrays four times slower on AMD CPUs, which
-        # stall when the target's offset in its page is 1 to 31 bytes past the source's.
-        start += _LINE * (start % _PAGE == 0)
-        self.free = start + nbytes
-        return _Block(self, start, nbytes)
-
-    def close(self) -> None:
-        """Make the unused rest of the last huge page cost nothing."""
-        self.advise("MADV_NOHUGEPAGE", self.free - self.free % _HUGE_PAGE, self.end)
-        self.advise("MADV_DONTNEED", self.free, self.end)
+    def take(self, size: int) -> int:
+        if size > _ARENA_BYTES // 2:
+            return _map_huge(size)
+        with self._lock:
+            if self._free + size > self._end:
+                at, rest = _map_huge(_ARENA_BYTES), (self._free, self._end - self._free)
+                self._free, self._end = at, at + _ARENA_BYTES
+                pages.unmap(*rest)
+            self._free += size
+            return self._free - size
 
 
-class _Block:
-    """One array's bytes. They go back to the system with its last view."""
-
-    def __init__(self, arena: _Arena, start: int, nbytes: int) -> None:
-        self.__array_interface__ = {"data": (start, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
-        weakref.finalize(self, arena.advise, "MADV_DONTNEED", start, start + nbytes).atexit = False
-
-
-_arena: _Arena | None = None
-_lock = threading.Lock()
-
-
-def _block(nbytes: int) -> _Block:
-    global _arena
-    gap = next(_GAPS) % (4096 * max(1, nbytes >> 21))
-    room = 2 * _LINE + gap + nbytes
-    if room > _ARENA_BYTES // 2:
-        own = _Arena(room)
-        block = own.take(gap, nbytes)
-        own.close()
-        return block
-    with _lock:
-        if _arena is None or _arena.free + room > _arena.end:
-            full, _arena = _arena, _Arena(_ARENA_BYTES)
-            if full:
-                full.close()
-        return _arena.take(gap, nbytes)
+_ARENA = _Arena()
 
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -91,10 +60,13 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _LEAST_BYTES:
         return np.zeros(shape, dtype)
+    gap = _CACHE_LINE + 1024 * (next(_GAPS_IN_KIB) % (1 + (nbytes >> 20)))
+    size = -(-(gap + nbytes) // pages.PAGE) * pages.PAGE
     try:
-        return np.ndarray(shape, dtype, np.asarray(_block(nbytes)))
+        at = _ARENA.take(size)
     except (OSError, OverflowError):
         raise MemoryError(f"cannot allocate {nbytes:,} bytes for a {dtype} array of shape {shape}") from None
+    return np.ndarray(shape, dtype, np.asarray(pages.Pages(at, size)), gap)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

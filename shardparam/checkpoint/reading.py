@@ -38,7 +38,7 @@ class Read(NamedTuple):
     target: np.ndarray
     fresh: bool  # the target's pages have not been touched
 
-    def run(self, descriptor: int) -> None:
+    def run(self, descriptor: int, just_checked: bool) -> None:
         file, span, dtype, strides, target, fresh = self
         alike = target.dtype == dtype
         if not file.sums and alike and target.flags.c_contiguous and target.nbytes == len(span):
@@ -48,7 +48,7 @@ class Read(NamedTuple):
                     raise CheckpointError(f"{file.path} was cut short while it was read")
                 rest = rest[count:]
             return
-        if not file.sums:  # else a check has fetched them
+        if not (just_checked and file.sums):  # else a rank of this host has fetched them
             file.fetch(span)
         source = np.ndarray(target.shape, dtype, file.bytes, span.start, strides)
         if alike and not fresh and target.nbytes >> 16:
@@ -114,7 +114,7 @@ def check_blocks(blocks: Iterable[tuple[StoredFile, int]], keep: bool = False) -
 
 
 def run_reads(reads: list[Read], check: bool, begin: float = 0) -> None:
-    """With `check`, each read's blocks are checked just before it.
+    """With `check`, each read's blocks are checked first; without, `check_blocks` has just seen to that.
 
     Ranks that `begin` at different fractions of the way do not contend for the same files and pages.
     """
@@ -122,6 +122,6 @@ def run_reads(reads: list[Read], check: bool, begin: float = 0) -> None:
     def work(read: Read, descriptor: int) -> None:
         for block in read.file.blocks_of(read.span) if check else ():
             read.file.check(block)
-        read.run(descriptor)
+        read.run(descriptor, just_checked=not check)
 
     _each(reads, work, False, begin)

@@ -1,41 +1,22 @@
 """A safetensors file that is being read: its header, its mapped bytes, and the blocks still to be checked."""
 
 import contextlib
-import ctypes
 import errno
+import functools
 import mmap
 import os
 import stat
 import weakref
 from collections.abc import Iterator
+from typing import NoReturn
 
 import numpy as np
 import xxhash
 
+from shardparam.base import pages
+from shardparam.base.dtypes import address
 from shardparam.base.errors import CheckpointError
 from shardparam.checkpoint.safetensors_file import BLOCK_BYTES, Checksums, read_header
-
-_MADV_POPULATE_READ = 22  # Linux 5.14 and later
-_libc = ctypes.CDLL(None, use_errno=True)
-_REGION = (ctypes.c_void_p, ctypes.c_size_t)
-_libc.mmap.argtypes, _libc.mmap.restype = (*_REGION, *[ctypes.c_int] * 3, ctypes.c_int64), ctypes.c_ssize_t
-_libc.munmap.argtypes, _libc.madvise.argtypes = _REGION, (*_REGION, ctypes.c_int)
-
-
-class _Mapping:
-    """Python's `mmap` would hold a descriptor for each of a thousand ranks' files, and the GIL while pages are read."""
-
-    def __init__(self, descriptor: int, size: int) -> None:
-        self._at = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-        if self._at == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        weakref.finalize(self, _libc.munmap, self._at, size).atexit = False
-        self.__array_interface__ = {"data": (self._at, True), "shape": (size,), "typestr": "|u1", "version": 3}
-
-    def advise(self, span: range, advice: int) -> int:
-        """The error number, or 0."""
-        first = span.start - span.start % mmap.PAGESIZE
-        return _libc.madvise(self._at + first, span.stop - first, advice) and ctypes.get_errno()
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:
@@ -57,18 +38,18 @@ class StoredFile:
         self.unchecked = set(range(-(-(self.size - self.data_start) // BLOCK_BYTES)) if sums else ())  # blocks
         self._pinned: int | None = None
         with self.opened() as descriptor:
-            self._mapping = _Mapping(descriptor, self.size)
+            head = os.pread(descriptor, self.data_start, 0)
+            if sums and (xxhash.xxh3_64_hexdigest(head) != sums.header or len(sums.blocks) != len(self.unchecked)):
+                raise CheckpointError(f"{path} is damaged: its header does not match its checksum")
             if pinned:
                 self._pinned = os.dup(descriptor)
                 weakref.finalize(self, os.close, self._pinned)
-        self.bytes = np.asarray(self._mapping)
-        head = self.fetch(range(self.data_start)).data
-        if sums and (xxhash.xxh3_64_hexdigest(head) != sums.header or len(sums.blocks) != len(self.unchecked)):
-            raise CheckpointError(f"{path} is damaged: its header does not match its checksum")
-        self.release(range(self.data_start))
 
     def __deepcopy__(self, memo: object) -> "StoredFile":
         return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"a tensor stored in {self.path} cannot be pickled; read() it, or open the checkpoint there")
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[int]:
@@ -81,15 +62,22 @@ class StoredFile:
         finally:
             os.close(descriptor)
 
+    @functools.cached_property
+    def bytes(self) -> np.ndarray:
+        with self.opened() as descriptor:
+            return np.asarray(pages.Pages(pages.map_pages(self.size, descriptor), self.size, read_only=True))
+
     def fetch(self, span: range) -> np.ndarray:
-        """Bytes of the file. Asking for their pages first makes a failed read an error, and not a SIGBUS."""
-        if self._mapping.advise(span, _MADV_POPULATE_READ) in (errno.EFAULT, errno.EIO):
+        """Bring bytes into memory. Here a failed read is an error; on touching a missing page it would be a SIGBUS."""
+        view = self.bytes[span.start : span.stop]
+        if pages.advise(address(view), len(view), pages.POPULATE) in (errno.EFAULT, errno.EIO):
             raise CheckpointError(f"{self.path} was cut short while it was read, or its disk has failed")
-        return self.bytes[span.start : span.stop]
+        return view
 
     def release(self, span: range) -> None:
         """Unmap pages, which otherwise count as this process's. They stay in the system's cache."""
-        self._mapping.advise(span, mmap.MADV_DONTNEED)
+        if "bytes" in self.__dict__:
+            pages.advise(address(self.bytes) + span.start, len(span), mmap.MADV_DONTNEED)
 
     def block_span(self, block: int) -> range:
         start = self.data_start + block * BLOCK_BYTES

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
@@ -35,11 +34,11 @@ class Initializer:
     seed: int | None = None
     # Whether a parameter may keep the recipe after using it. Those that hold memory or files are let go.
     light: ClassVar[bool] = True
-    keyed: ClassVar[bool] = False  # whether it reads a site's key and slice index
+    keyed: ClassVar[bool] = True  # whether it needs a site's key and slice index
 
-    @abstractmethod
     def make(self, site: Site, box: Box) -> np.ndarray:
         """A new C-contiguous array with the values of `box`."""
+        raise WrongTypeError(f"{type(self).__name__} defines no `make`; for NumPy code of your own, use PerShard")
 
     def check(self, shape: Shape, dtype: np.dtype) -> None:
         """Raise if the recipe cannot make such an array."""
@@ -57,7 +56,6 @@ class Seeded(Initializer):
     """An initializer whose own `seed`, if given, stands in for that of `set_seed`."""
 
     seed: int | None = field(default=None, kw_only=True)
-    keyed = True
 
     def __post_init__(self) -> None:
         if self.seed is not None:
@@ -67,6 +65,7 @@ class Seeded(Initializer):
 @dataclass(frozen=True)
 class Constant(Initializer):
     value: float = 0
+    keyed = False
 
     def __post_init__(self) -> None:
         value = as_array(self.value, "Constant")

@@ -7,20 +7,19 @@ import numpy as np
 from shardparam.base import allocation
 from shardparam.comm.group import Group
 from shardparam.comm.views import move
-from shardparam.layout.boxes import Shape, overlaps, part, shape_of
+from shardparam.layout.boxes import Shape, overlaps, part
 from shardparam.layout.layout import Layout, replicated
 from shardparam.parameters.sharded import Sharded, refuse_inside_gathered
 
 
-def reshard(world: Group, data: np.ndarray, shape: Shape, old: Layout, new: Layout) -> np.ndarray:
-    """Collective over the world, once agreed: this rank's slice under `new`, from its `data` under `old`.
+def _move_slice(world: Group, data: np.ndarray, shape: Shape, old: Layout, new: Layout, out: np.ndarray) -> np.ndarray:
+    """Collective over the world, once agreed: fill `out`, this rank's slice under `new`, and return it.
 
     A rank is served by its partners in the old layout, which hold one whole copy between them and include the
     rank itself. So nothing that it already holds travels, and replicas share the sending.
     """
     partners = old.partners(world.rank)
     held, wanted = old.slices(shape, world.rank), new.slices(shape, world.rank)
-    out = allocation.empty(shape_of(wanted), data.dtype)
     sends = overlaps(held, ((peer, new.slices(shape, peer)) for peer in partners))
     receives = overlaps(wanted, ((peer, old.slices(shape, peer)) for peer in partners))
     move(
@@ -41,7 +40,8 @@ class Movable(Sharded):
         if self._layerwise and self._layout is None:
             return self._world.all_gather(data)
         self._refuse_differing_copies("gather")
-        return reshard(self._world, data, self._shape, layout, replicated(layout.size, data.ndim))
+        out = allocation.empty(self._shape, self._dtype)
+        return _move_slice(self._world, data, self._shape, layout, replicated(layout.size, data.ndim), out)
 
     def _refuse_differing_copies(self, action: str) -> None:
         if self._layerwise and self._placement.copies > 1:
@@ -64,7 +64,8 @@ class Movable(Sharded):
         if data is not None:
             self._refuse_differing_copies("reshard")
             new = chosen or replicated(self._world.size, data.ndim)
-            data = reshard(self._world, data, self._shape, self._placement, new)
+            out = allocation.zeros(new.slice_shape(self._shape, self._world.rank), self._dtype)
+            data = _move_slice(self._world, data, self._shape, self._placement, new, out)
             self._placed = True
         self._place(chosen, data)
         return self

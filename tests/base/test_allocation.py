@@ -24,14 +24,15 @@ def test_arrays_start_as_zeros_and_outlive_their_neighbours(seed):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_dropped_array_goes_back_while_its_neighbours_stay():
-    def resident():
-        return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+@pytest.mark.parametrize("kind", ["RssAnon", "VmSize"])
+def test_a_dropped_array_goes_back_while_its_neighbours_stay(kind):
+    def used():
+        return int(re.search(rf"{kind}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
     arrays = [allocation.copied(np.ones(size, BYTE), BYTE) for size in [1 << 17, 8 << 20] * 16]
-    before = resident()
+    before = used()
     del arrays[1::2]
-    assert before - resident() > 100 << 20
+    assert before - used() > 100 << 20
 
 
 def test_too_much_is_a_memory_error_with_the_shape():

@@ -1,4 +1,5 @@
 import os
+import pickle
 import sys
 
 import numpy as np
@@ -20,6 +21,7 @@ def path(tmp_path):
 
 def test_a_file_that_shrinks_under_a_check_is_an_error_and_not_a_signal(path):
     (file,) = open_catalog(path).files
+    file.check(0)
     os.truncate(file.path, 1 << 20)
     with pytest.raises(sp.CheckpointError, match="cut short"):
         file.check(5)
@@ -44,3 +46,14 @@ def test_a_load_in_place_leaves_nothing_mapped(entries, shared_tmp_path):
     world.barrier()
     with open("/proc/self/maps") as maps:
         assert str(path) not in maps.read()
+
+
+def test_a_stored_tensor_refuses_to_be_pickled(path):
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(sp.open_checkpoint(path)["w"])
+
+
+def test_a_file_is_mapped_only_when_it_is_needed(path):
+    stored = sp.open_checkpoint(path)
+    with open("/proc/self/maps") as maps:
+        assert stored["w"].shape == VALUES.shape and str(path) not in maps.read()

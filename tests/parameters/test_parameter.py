@@ -187,3 +187,17 @@ def test_a_variables_dtype_and_type_follow_its_data():
 def test_bad_arguments_name_the_parameter(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_an_initializer_subclass_gets_its_stream():
+    class Seeds(sp.init.Initializer):
+        def make(self, site, box):
+            return np.array([site.shard_seed])
+
+    class Unfinished(sp.init.Initializer):
+        pass
+
+    a, b = (sp.Parameter(sp.initializer(Seeds(), 2, "int64"), name, layout=sp.Layout([2], [0])) for name in "ab")
+    assert len({p.preview(rank).item() for p in (a, b) for rank in (0, 1)}) == 4
+    with pytest.raises(TypeError, match="Unfinished defines no `make`"):
+        sp.Parameter(sp.initializer(Unfinished(), 2), "c").init_data()

@@ -24,7 +24,6 @@ from shardparam.comm.communicator import Communicator
 from shardparam.comm.simulated import simulate
 from shardparam.comm.world import world
 
-ranks = pytest.mark.ranks
 _JOB = pytest.StashKey[Communicator]()
 
 

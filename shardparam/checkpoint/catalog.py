@@ -59,9 +59,17 @@ def as_path(path: Any) -> str:
 
 
 def checkpoint_exists(path: Any) -> bool:
-    """Whether there is something to `load` at `path`. Unlike `os.path.exists`, it sees through an interrupted save."""
+    """Whether there is something to `load` at `path`. Unlike `os.path.exists`, it sees through an interrupted save.
+
+    A folder of other files raises now, since the first save to it would, after the work that it was to keep.
+    """
     path = folder.readable(as_path(path))
-    return bool(os.listdir(path)) if os.path.isdir(path) else os.path.exists(path)
+    if not os.path.isdir(path):
+        return os.path.exists(path)
+    names = os.listdir(path)
+    if names and not any(name == manifest.NAME or ".safetensors" in name for name in names):
+        raise CheckpointError(f"{path} holds other files and no checkpoint; use a new folder, such as one inside it")
+    return bool(names)
 
 
 @contextlib.contextmanager

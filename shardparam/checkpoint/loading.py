@@ -64,15 +64,18 @@ def _list(names: list[str]) -> str:
 
 def _lacking(catalog: Catalog, missing: list[str]) -> CheckpointError:
     first = missing[0]
-    if first.startswith("optimizer/") and not any(name.startswith("optimizer/") for name in catalog.tensors):
-        return CheckpointError(f"{catalog.path} has no optimizer state; leave out the optimizer, or pass strict=False")
-    similar = [name for name in catalog.tensors if name.endswith("." + first) or first.endswith("." + name)]
-    hint = (
-        "leave out the optimizer" if first.startswith("optimizer/") else "`shardparam inspect` lists the stored names"
-    )
+    if first.startswith("optimizer/"):
+        kinds = sorted({name.split("/")[1] for name in catalog.tensors if name.startswith("optimizer/")})
+        if not kinds:
+            return CheckpointError(
+                f"{catalog.path} has no optimizer state; leave out the optimizer, or pass strict=False"
+            )
+        hint = f"it holds {' and '.join(kinds)} state; use the optimizer that was saved, leave it out"
+    else:
+        similar = [name for name in catalog.tensors if name.endswith("." + first) or first.endswith("." + name)]
+        hint = f"it has {similar[0]!r}" if similar else "`shardparam inspect` lists the stored names"
     return CheckpointError(
-        f"{catalog.path} lacks {_list(missing)}; {f'it has {similar[0]!r}' if similar else hint}, "
-        "or pass strict=False to initialize what is missing"
+        f"{catalog.path} lacks {_list(missing)}; {hint}, or pass strict=False to initialize what is missing"
     )
 
 

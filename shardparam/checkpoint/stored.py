@@ -58,6 +58,7 @@ class StoredTensor(MetaTensor):
     """A `MetaTensor` whose values lie in a checkpoint's files."""
 
     init: _View
+    _FIX = "call read() on it, or init_data() on a parameter made from it"
 
     def _with(self, box: Box, dims: tuple[int, ...]) -> "StoredTensor":
         view = _View(self.init.tensor, box, dims)

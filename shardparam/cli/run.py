@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import importlib.util
 import os
 import random
 import sys
@@ -70,6 +71,8 @@ def run(args: argparse.Namespace) -> int:
     for path in (None if args.module else words[0], args.hostfile):
         if path and not os.path.isfile(path):
             hint = "; name the script alone, without python" if Path(path).name.startswith("python") else ""
+            if path.isidentifier() and importlib.util.find_spec(path):
+                hint = f"; to run the module, write -m {path}"
             sys.exit(f"shardparam: there is no file {path!r}{hint}")
     if (launch := launcher.launch()) and (launch.size or 1) > 1:
         sys.exit("shardparam: `run` starts the ranks itself; under mpirun or srun, start `python script.py`")

@@ -5,7 +5,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -112,6 +112,14 @@ class Uniform(Random):
 class Normal(Random):
     sigma: float = 0.01
     mean: float = 0.0
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if len(args) > 1 and np.array_equal(args[0], 0) and not np.array_equal(args[1], 0):
+            raise ValueError(
+                f"{cls.__name__} takes sigma first, as MindSpore does, so this would be the constant {args[1]}; "
+                f"write {cls.__name__}(sigma={args[1]})"
+            )
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -36,6 +36,7 @@ class MetaTensor:
     init: Initializer
     shape: Shape
     dtype: np.dtype
+    _FIX = "call init_data() on its parameter or ParameterTuple first"
 
     @property
     def ndim(self) -> int:
@@ -46,17 +47,14 @@ class MetaTensor:
         return math.prod(self.shape)
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise WrongTypeError(
-            f"this {self.dtype} {self.shape} MetaTensor has no values yet; "
-            "call init_data() on its parameter or ParameterTuple first"
-        )
+        raise WrongTypeError(f"this {self.dtype} {self.shape} MetaTensor has no values yet; {self._FIX}")
 
     __array__ = __getitem__ = __setitem__ = __iter__ = __float__ = __neg__ = __pow__ = _refuse
     __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = _refuse
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse
 
     def __getattr__(self, name: str) -> Any:
-        hint = "; call init_data() on its parameter first" if hasattr(np.ndarray, name) else ""
+        hint = f"; {self._FIX}" if hasattr(np.ndarray, name) else ""
         raise AttributeError(f"a MetaTensor has no {name!r}{hint}")
 
 

@@ -117,8 +117,8 @@ class Layout:
         """The box of a `shape` array that `rank` holds."""
         if len(shape) != len(self.tensor_map):
             raise ValueError(
-                f"tensor_map {self.tensor_map} has {len(self.tensor_map)} entries, but shape {tuple(shape)} has "
-                f"{len(shape)} dims; give one entry per dim, with -1 (None in mesh.layout) for a whole dim"
+                f"tensor_map {self.tensor_map} has length {len(self.tensor_map)}, but shape {tuple(shape)} has "
+                f"length {len(shape)}; give one entry per dim, with -1 (None in mesh.layout) for a whole dim"
             )
         return _box(self.dev_mat, self.axes_by_dim, as_shape(shape, "a layout"), rank)
 

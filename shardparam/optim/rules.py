@@ -44,7 +44,10 @@ class SGD(Optimizer):
         if self._has_velocity:
             return c.Rule(c.NESTEROV if self.nesterov else c.MOMENTUM, self.momentum)
         if self.momentum or self.nesterov:
-            raise ValueError("this SGD was made without momentum, which nesterov needs too; make it with momentum > 0")
+            wanted = "momentum" if self.momentum else "nesterov"
+            raise ValueError(
+                f"this SGD was made without momentum, so it cannot use {wanted}; make it with momentum > 0"
+            )
         return c.Rule(c.PLAIN)
 
     def _moves_rows_only(self, settings: list[float]) -> bool:
@@ -81,20 +84,27 @@ class Adam(Optimizer):
         return self.lazy_mode
 
 
+def _check_function(value: Any, what: str) -> Any:
+    if value is not None and not callable(value):
+        raise WrongTypeError(f"{what} must be a function of a name, not {value!r}")
+    return value
+
+
 class AdamW(Adam):
     """Adam after `p *= 1 - rate * weight_decay`, for the names that `apply_decay_param_fun` accepts."""
 
     weight_decay = hyperparameter("weight_decay", lambda value, what: check_number(value or 0.0, what, least=0))
+    apply_decay_param_fun = hyperparameter("apply_decay_param_fun", _check_function)
 
     def __init__(
         self, params: Iterable[Any], learning_rate: Rate = 1e-3, beta1: float = 0.9, beta2: float = 0.999,
         epsilon: float = 1e-8, weight_decay: float = 0.01, grad_clip: Clip | None = None, lazy_mode: bool = False,
         apply_decay_param_fun: Callable[[str], bool] | None = None, check_finite: bool = False,
     ) -> None:  # fmt: skip
-        if apply_decay_param_fun is not None and not callable(apply_decay_param_fun):
-            raise WrongTypeError(f"apply_decay_param_fun must be a function of a name, not {apply_decay_param_fun!r}")
-        self._decays = apply_decay_param_fun
+        _check_function(apply_decay_param_fun, "apply_decay_param_fun")
         super().__init__(params, learning_rate, beta1, beta2, epsilon, weight_decay, grad_clip, lazy_mode, check_finite)
+        self.apply_decay_param_fun = apply_decay_param_fun
 
     def _penalties(self, p: Parameter) -> tuple[Regularizer | None, float]:
-        return p.regularizer, self.weight_decay if self._decays is None or self._decays(p.name) else 0.0
+        decays = self.apply_decay_param_fun
+        return p.regularizer, self.weight_decay if decays is None or decays(p.name) else 0.0

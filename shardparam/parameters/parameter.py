@@ -110,6 +110,11 @@ class Parameter(Differentiable):
             self.optimize_attr = optimize_attr
             if learning_rate not in (1.0, self.learning_rate):
                 raise ValueError(f"{self._name!r} is given two rates; pass learning_rate or optimize_attr, not both")
+        if type(default_input) is tuple and self.requires_grad and all(type(n) is int for n in default_input):
+            raise WrongTypeError(
+                f"{self._name!r} takes a value, and {default_input} looks like a shape; "
+                f"write sp.initializer('zeros', {default_input}), or pass an array"
+            )
         Sharded.__init__(self, default_input, layout)  # unlike a variable, it always has a dense value
         if partial_grad != ():
             self.partial_grad = partial_grad

@@ -199,3 +199,17 @@ def test_the_version_1_checkpoint_opens():
     optimizer.step()
     assert (w.gather().ravel().tolist(), half.data.tolist()) == ([n - 1.5 for n in range(20)], [-1.5, -0.5, 0.5])
     assert (count.data, optimizer.steps) == (42, 2)
+
+
+def test_a_folder_of_other_files_is_refused_before_training(tmp_path):
+    assert not sp.checkpoint_exists(tmp_path)
+    (tmp_path / "log.txt").touch()
+    with pytest.raises(sp.CheckpointError, match="other files and no checkpoint"):
+        sp.checkpoint_exists(tmp_path)
+
+
+def test_another_kind_of_optimizer_is_named(tmp_path):
+    params = [sp.Parameter(np.ones(2), "b")]
+    sp.save(tmp_path / "c", params, sp.optim.Adam(params))
+    with pytest.raises(sp.CheckpointError, match="it holds adam state"):
+        sp.load(tmp_path / "c", params, sp.optim.SGD(params, 0.1))

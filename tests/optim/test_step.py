@@ -260,3 +260,12 @@ def test_each_replica_averages_its_own_frozen_values(shared_tmp_path):
     sp.load(shared_tmp_path / "c", average.params, average)
     with average.apply():
         assert statistics.data.tolist() == [2] * 7 and count.data == 2
+
+
+def test_the_decay_function_can_be_set_later():
+    p = sp.Parameter(np.ones(1), "w")
+    optimizer = sp.optim.AdamW([p], 0.1, weight_decay=0.5)
+    for decays, expected in [(None, 0.95), (lambda name: False, 0.95), (lambda name: name == "w", 0.95**2)]:
+        optimizer.apply_decay_param_fun, p.grad = decays, np.zeros(1)
+        optimizer.step()
+        assert p.data[0] == pytest.approx(expected)

@@ -201,3 +201,11 @@ def test_an_initializer_subclass_gets_its_stream():
     assert len({p.preview(rank).item() for p in (a, b) for rank in (0, 1)}) == 4
     with pytest.raises(TypeError, match="Unfinished defines no `make`"):
         sp.Parameter(sp.initializer(Unfinished(), 2), "c").init_data()
+
+
+def test_habits_from_other_libraries_are_caught():
+    with pytest.raises(ValueError, match=r"sigma first.*Normal\(sigma=0.02\)"):
+        sp.init.Normal(0.0, 0.02)
+    assert sp.Parameter(sp.initializer(sp.init.Normal(sigma=0, mean=2), 1), "w").init_data().data == 2
+    with pytest.raises(TypeError, match=r"\(4, 6\) looks like a shape"):
+        sp.Parameter((4, 6), "w")

@@ -12,8 +12,7 @@ from shardparam.checkpoint import manifest
 from shardparam.checkpoint.catalog import Catalog, Tensor, open_catalog
 from shardparam.checkpoint.contents import Contents, layout_record
 from shardparam.checkpoint.reading import Read, check_blocks, plan_reads, run_reads
-from shardparam.checkpoint.stored_file import StoredFile
-from shardparam.comm.group import Group
+from shardparam.checkpoint.sharing import blocks_to_check
 from shardparam.layout.boxes import Box, whole
 from shardparam.parameters.parameter_tuple import ParameterTuple
 from shardparam.parameters.variable import Variable
@@ -40,22 +39,6 @@ def _source(catalog: Catalog, key: str, v: Variable) -> tuple[Tensor, Box] | Non
             f"{key!r} is {v.dtype}, but {catalog.path} holds {tensor.dtype}; declare it with that dtype"
         )
     return tensor, box
-
-
-def _blocks_to_check(world: Group, catalog: Catalog, reads: list[Read]) -> list[tuple[StoredFile, int]]:
-    """Collective over each host's ranks, which see the same bytes: those that need a block take turns to check it."""
-    sizes = [len(file.unchecked) for file in catalog.files]
-    starts = np.cumsum([0, *sizes])
-    start_of, needed = dict(zip(catalog.files, starts.tolist())), np.zeros(starts[-1], bool)
-    for read in reads:
-        blocks, start = read.file.blocks_of(read.span), start_of[read.file]
-        needed[start + blocks.start : start + blocks.stop] = True
-    host, mine = world.among(world.transport.neighbours), np.flatnonzero(needed)
-    packed = host.collect("load: sharing out the checks", np.packbits(needed).tobytes())
-    needs = np.array([np.unpackbits(np.frombuffer(bits, np.uint8))[mine] for bits in packed], bool)
-    mine = mine[needs[: host.rank].sum(axis=0) == mine % needs.sum(axis=0)]
-    files = starts.searchsorted(mine, "right") - 1
-    return [(catalog.files[file], block) for file, block in zip(files.tolist(), (mine - starts[files]).tolist())]
 
 
 def _list(names: list[str]) -> str:
@@ -108,7 +91,7 @@ def load(path: Any, params: Any, optimizer: Any = None, strict: bool = True) -> 
     catalog = contents.together("planning", plan)
     # A path on local disks may hold different saves on different hosts.
     contents.world.agree(f"load of the save {catalog.fingerprint}")
-    blocks = _blocks_to_check(contents.world, catalog, reads)
+    blocks = blocks_to_check(contents.world.among(contents.world.transport.neighbours), catalog.files, reads)
     contents.together("checking", lambda: check_blocks(blocks, keep=True))
     contents.together("reading", lambda: run_reads(reads, False, contents.world.rank / contents.world.size))
     for v, data in fresh.items():

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from shardparam.checkpoint.safetensors_file import BLOCK_BYTES
 from shardparam.checkpoint.stored_file import StoredFile
 from shardparam.layout.boxes import Box, Shape, chunks, overlaps, part, shape_of
 
-_READ_BYTES = 4 << 20  # the most that one read spans, and about what stays mapped behind it
+_READ_BYTES = 8 << 20  # the most that one read spans, and about what stays mapped behind it
 _MOST_THREADS = 4
 
 
@@ -38,7 +38,7 @@ class Read(NamedTuple):
     target: np.ndarray
     fresh: bool  # the target's pages have not been touched
 
-    def run(self, descriptor: int, just_checked: bool) -> None:
+    def run(self, descriptor: int) -> None:
         file, span, dtype, strides, target, fresh = self
         alike = target.dtype == dtype
         if not file.sums and alike and target.flags.c_contiguous and target.nbytes == len(span):
@@ -48,7 +48,7 @@ class Read(NamedTuple):
                     raise CheckpointError(f"{file.path} was cut short while it was read")
                 rest = rest[count:]
             return
-        if not (just_checked and file.sums):  # else a rank of this host has fetched them
+        if not file.sums:  # else a check on this host has just fetched them
             file.fetch(span)
         source = np.ndarray(target.shape, dtype, file.bytes, span.start, strides)
         if alike and not fresh and target.nbytes >> 16:
@@ -108,9 +108,14 @@ def _each(items: list[Any], work: Callable[[Any, int], object], keep: bool, begi
         threads.spread(functools.partial(_in_order, stretch, work, keep), 0, len(stretch), nbytes // 32, _MOST_THREADS)
 
 
-def check_blocks(blocks: Iterable[tuple[StoredFile, int]], keep: bool = False) -> None:
-    """With `keep`, their pages stay mapped for the reads that follow: mapping costs more than checking and copying."""
-    _each([(file, file.block_span(block), block) for file, block in blocks], lambda x, _: x[0].check(x[2]), keep)
+def check_blocks(blocks: Mapping[StoredFile, Iterable[int]], keep: bool = False) -> None:
+    """With `keep`, their pages stay mapped for the reads that follow: mapping costs as much as checking and copying."""
+    runs: list[tuple[StoredFile, range]] = []
+    for file, numbers in blocks.items():
+        for _, run in itertools.groupby(enumerate(numbers), lambda x: (x[1] - x[0], x[1] * BLOCK_BYTES // _READ_BYTES)):
+            neighbours = [block for _, block in run]
+            runs.append((file, file.span_of(range(neighbours[0], neighbours[-1] + 1))))
+    _each(runs, lambda run, _: run[0].check(run[1]), keep)
 
 
 def run_reads(reads: list[Read], check: bool, begin: float = 0) -> None:
@@ -120,8 +125,8 @@ def run_reads(reads: list[Read], check: bool, begin: float = 0) -> None:
     """
 
     def work(read: Read, descriptor: int) -> None:
-        for block in read.file.blocks_of(read.span) if check else ():
-            read.file.check(block)
-        read.run(descriptor, just_checked=not check)
+        if check:
+            read.file.check(read.span)
+        read.run(descriptor)
 
     _each(reads, work, False, begin)

@@ -65,33 +65,37 @@ class StoredFile:
     @functools.cached_property
     def bytes(self) -> np.ndarray:
         with self.opened() as descriptor:
-            return np.asarray(pages.Pages(pages.map_pages(self.size, descriptor), self.size, read_only=True))
+            at = pages.map_pages(self.size, descriptor)
+        pages.advise(at, self.size, mmap.MADV_SEQUENTIAL)  # read far ahead, and keep no record of each page's use
+        return np.asarray(pages.Pages(at, self.size, read_only=True))
 
-    def fetch(self, span: range) -> np.ndarray:
+    def fetch(self, span: range) -> None:
         """Bring bytes into memory. Here a failed read is an error; on touching a missing page it would be a SIGBUS."""
-        view = self.bytes[span.start : span.stop]
-        if pages.advise(address(view), len(view), pages.POPULATE) in (errno.EFAULT, errno.EIO):
+        if pages.advise(address(self.bytes) + span.start, len(span), pages.POPULATE) in (errno.EFAULT, errno.EIO):
             raise CheckpointError(f"{self.path} was cut short while it was read, or its disk has failed")
-        return view
 
     def release(self, span: range) -> None:
         """Unmap pages, which otherwise count as this process's. They stay in the system's cache."""
         if "bytes" in self.__dict__:
             pages.advise(address(self.bytes) + span.start, len(span), mmap.MADV_DONTNEED)
 
-    def block_span(self, block: int) -> range:
-        start = self.data_start + block * BLOCK_BYTES
-        return range(start, min(start + BLOCK_BYTES, self.size))
+    def span_of(self, blocks: range) -> range:
+        start, stop = (self.data_start + block * BLOCK_BYTES for block in (blocks.start, blocks.stop))
+        return range(start, min(stop, self.size))
 
     def blocks_of(self, span: range) -> range:
         return range((span.start - self.data_start) // BLOCK_BYTES, -(-(span.stop - self.data_start) // BLOCK_BYTES))
 
-    def check(self, block: int) -> None:
-        """Compare a block with its checksum, once."""
-        if self.sums and block in self.unchecked:
-            span = self.block_span(block)
-            if xxhash.xxh3_64_hexdigest(self.fetch(span).data) != self.sums.blocks[block]:
+    def check(self, span: range) -> None:
+        """In a file with checksums: fetch bytes, and compare the blocks that they lie in, each once."""
+        if self.sums is None:
+            return
+        blocks = [block for block in self.blocks_of(span) if block in self.unchecked]
+        self.fetch(self.span_of(self.blocks_of(span)) if blocks else span)
+        for block in blocks:
+            its = self.span_of(range(block, block + 1))
+            if xxhash.xxh3_64_hexdigest(self.bytes[its.start : its.stop].data) != self.sums.blocks[block]:
                 raise CheckpointError(
-                    f"{self.path} is damaged: bytes {span.start} to {span.stop} do not match their checksum"
+                    f"{self.path} is damaged: bytes {its.start} to {its.stop} do not match their checksum"
                 )
             self.unchecked.discard(block)

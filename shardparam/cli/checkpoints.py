@@ -71,7 +71,7 @@ def verify(args: argparse.Namespace) -> int:
                 with file_errors(f"read {file.path}"):
                     blocks = sorted(file.unchecked)
                     for first in range(0, len(blocks), 64):
-                        check_blocks((file, block) for block in blocks[first : first + 64])
+                        check_blocks({file: blocks[first : first + 64]})
                         advance(len(blocks[first : first + 64]) * BLOCK_BYTES)
             except CheckpointError as error:
                 problems.append(str(error))

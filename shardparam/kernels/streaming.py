@@ -26,6 +26,17 @@ def _stream_line(_: Any, target: Any, source: Any) -> Any:
 
 
 @intrinsic
+def _prefetch(_: Any, source: Any) -> Any:
+    def build(context: Any, builder: Any, _: Any, args: Any) -> None:
+        word, at = ir.IntType(32), builder.inttoptr(args[0], ir.IntType(8).as_pointer())
+        kind = ir.FunctionType(ir.VoidType(), [at.type, word, word, word])
+        # To be read, into every level of the data cache.
+        builder.call(builder.module.declare_intrinsic("llvm.prefetch", [at.type], kind), [at, *map(word, (0, 3, 1))])
+
+    return types.void(types.int64), build
+
+
+@intrinsic
 def _fence(_: Any) -> Any:
     def build(context: Any, builder: Any, *_: Any) -> None:
         builder.fence("seq_cst")
@@ -37,6 +48,8 @@ def _fence(_: Any) -> Any:
 def _rows(like: Any, target: int, target_stride: int, source: int, source_stride: int, rows: int, size: int) -> None:
     for row in range(rows):
         to, origin = target + row * target_stride, source + row * source_stride
+        for line in range(4):  # the CPU fetches ahead within a row, but does not foresee the next ones
+            _prefetch(origin + 3 * source_stride + line * _LINE)
         head = min(size, -to % _LINE)
         body = head + (size - head) // _LINE * _LINE
         copy_bytes(to, origin, head)

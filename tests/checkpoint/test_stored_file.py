@@ -8,6 +8,8 @@ from expect import same_bits
 
 import shardparam as sp
 from shardparam.checkpoint.catalog import open_catalog
+from shardparam.checkpoint.reading import Read
+from shardparam.checkpoint.sharing import blocks_to_check
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="asks Linux about pages")
 VALUES = np.arange(3_000_000, dtype=np.float32).reshape(1500, 2000)
@@ -21,10 +23,10 @@ def path(tmp_path):
 
 def test_a_file_that_shrinks_under_a_check_is_an_error_and_not_a_signal(path):
     (file,) = open_catalog(path).files
-    file.check(0)
+    file.check(file.span_of(range(1)))
     os.truncate(file.path, 1 << 20)
     with pytest.raises(sp.CheckpointError, match="cut short"):
-        file.check(5)
+        file.check(file.span_of(range(5, 6)))
 
 
 def test_a_file_that_shrinks_after_it_was_read_is_an_error(path):
@@ -57,3 +59,19 @@ def test_a_file_is_mapped_only_when_it_is_needed(path):
     stored = sp.open_checkpoint(path)
     with open("/proc/self/maps") as maps:
         assert stored["w"].shape == VALUES.shape and str(path) not in maps.read()
+
+
+@pytest.mark.ranks(2, 3, 6)
+@pytest.mark.parametrize("seed", range(4))
+def test_each_needed_block_is_checked_by_one_rank_that_needs_it(seed, shared_tmp_path):
+    world = sp.world()
+    sp.save(shared_tmp_path / "c", [sp.Parameter(sp.initializer(0, 6_000_000), "w")])
+    files, rng = open_catalog(shared_tmp_path / "c").files, np.random.default_rng([seed, world.rank])
+    needed = [(n, block) for n, file in enumerate(files) for block in file.unchecked if rng.random() < seed / 3]
+    reads = [Read(files[n], files[n].span_of(range(block, block + 1)), *[None] * 4) for n, block in needed]
+    mine = [
+        (files.index(file), block) for file, found in blocks_to_check(world, files, reads).items() for block in found
+    ]
+    assert set(mine) <= set(needed)
+    checked, wanted = (world.all_gather(np.array(x, int).reshape(-1, 2)) for x in (mine, needed))
+    assert sorted(checked.tolist()) == np.unique(wanted, axis=0).tolist()

@@ -36,7 +36,7 @@ class Tensor(NamedTuple):
     def read(self, box: Box, out: np.ndarray) -> None:
         """Check and copy a box."""
         with file_errors(f"read {self.name!r}"):
-            run_reads(list(plan_reads(self.pieces, box, out, fresh=True)), check=True)
+            run_reads(list(plan_reads(self.pieces, box, out, cached=True)), check=True)
 
 
 class Catalog(NamedTuple):

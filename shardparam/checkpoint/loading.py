@@ -83,7 +83,7 @@ def load(path: Any, params: Any, optimizer: Any = None, strict: bool = True) -> 
                 missing.append(key)
             else:
                 out = v.data if v.is_init else fresh.setdefault(v, allocation.zeros(v.slice_shape, v.dtype))
-                reads.extend(plan_reads(source[0].pieces, source[1], out, fresh=v in fresh))
+                reads.extend(plan_reads(source[0].pieces, source[1], out, cached=v in fresh))
         if strict and required():
             raise _lacking(catalog, required())
         return catalog

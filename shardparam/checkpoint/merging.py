@@ -1,5 +1,6 @@
 """Merging a checkpoint into one safetensors file or a Hugging Face folder, a chunk at a time."""
 
+import itertools
 import os
 import shutil
 import tempfile
@@ -11,8 +12,9 @@ from shardparam.base.errors import CheckpointError
 from shardparam.checkpoint import folder
 from shardparam.checkpoint.catalog import Catalog, Tensor, file_errors
 from shardparam.checkpoint.manifest import is_ours, write_json
+from shardparam.checkpoint.reading import Read, plan_reads, run_reads
 from shardparam.checkpoint.safetensors_file import in_file_order, write_file
-from shardparam.layout.boxes import chunks, shape_of
+from shardparam.layout.boxes import chunks, shape_of, size_of
 
 _CHUNK_BYTES = 4 << 20
 _INDEX = "model.safetensors.index.json"
@@ -24,19 +26,36 @@ def chosen_tensors(catalog: Catalog, with_optimizer: bool) -> list[Tensor]:
     return [tensor for name, tensor in catalog.tensors.items() if name not in left_out]
 
 
+def _batches(tensors: list[Tensor]) -> Iterator[tuple[list[Read], np.ndarray]]:
+    """The tensors' bytes in order, as reads and the memory that they fill. Two buffers take turns."""
+    buffers = itertools.cycle(np.empty((2, _CHUNK_BYTES), np.uint8))
+    reads, buffer, used = list[Read](), next(buffers), 0
+    for tensor in tensors:
+        for box in chunks(tensor.shape, _CHUNK_BYTES // tensor.dtype.itemsize):
+            if used + size_of(box) * tensor.dtype.itemsize > _CHUNK_BYTES:
+                yield reads, buffer[:used]
+                reads, buffer, used = [], next(buffers), 0
+            out = np.ndarray(shape_of(box), tensor.dtype, buffer, used)
+            reads += plan_reads(tensor.pieces, box, out, cached=True)
+            used += out.nbytes
+    yield reads, buffer[:used]
+
+
 def _write(path: str, tensors: list[Tensor], advance: Advance) -> None:
-    by_name, scratch = {tensor.name: tensor for tensor in tensors}, np.empty(_CHUNK_BYTES, np.uint8)
-    entries = in_file_order(tensor.entry for tensor in tensors)
+    from concurrent.futures import ThreadPoolExecutor
 
-    def arrays() -> Iterator[np.ndarray]:
-        for name, dtype, shape in entries:
-            for box in chunks(shape, _CHUNK_BYTES // dtype.itemsize):
-                out = np.ndarray(shape_of(box), dtype, scratch)
-                by_name[name].read(box, out)
-                yield out
-                advance(out.nbytes)
+    def read(reads: list[Read], filled: np.ndarray) -> np.ndarray:
+        with file_errors("read the checkpoint"):
+            run_reads(reads, check=True)
+        advance(filled.nbytes)
+        return filled
 
-    write_file(path, entries, {"format": "pt"}, arrays())
+    by_name, entries = {tensor.name: tensor for tensor in tensors}, in_file_order(tensor.entry for tensor in tensors)
+    with ThreadPoolExecutor(1) as reader:
+        started = (reader.submit(read, *batch) for batch in _batches([by_name[entry.name] for entry in entries]))
+        # Looking one ahead has the next batch read while this one is written.
+        arrays = (now.result() for now, _ in itertools.pairwise(itertools.chain(started, [None])) if now)
+        write_file(path, entries, {"format": "pt"}, arrays)
 
 
 def _by_file(tensors: list[Tensor], most_bytes: int) -> dict[str, list[Tensor]]:

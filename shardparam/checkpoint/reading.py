@@ -36,10 +36,10 @@ class Read(NamedTuple):
     dtype: np.dtype
     strides: tuple[int, ...]
     target: np.ndarray
-    fresh: bool  # the target's pages have not been touched
+    cached: bool  # the target is new or scratch memory, whose lines are in the cache when they are written
 
     def run(self, descriptor: int) -> None:
-        file, span, dtype, strides, target, fresh = self
+        file, span, dtype, strides, target, cached = self
         alike = target.dtype == dtype
         if not file.sums and alike and target.flags.c_contiguous and target.nbytes == len(span):
             rest = target.reshape(-1).view(np.uint8).data  # for bytes that are needed once, mapping costs more
@@ -51,7 +51,7 @@ class Read(NamedTuple):
         if not file.sums:  # else a check on this host has just fetched them
             file.fetch(span)
         source = np.ndarray(target.shape, dtype, file.bytes, span.start, strides)
-        if alike and not fresh and target.nbytes >> 16:
+        if alike and not cached and target.nbytes >> 16:
             from shardparam.kernels.streaming import stream
 
             stream(target, source)
@@ -59,27 +59,27 @@ class Read(NamedTuple):
             np.copyto(target, source, casting="unsafe")
 
 
-def _read(piece: Piece, region: Box, target: np.ndarray, fresh: bool) -> Read:
+def _read(piece: Piece, region: Box, target: np.ndarray, cached: bool) -> Read:
     first = last = piece.start
     strides = [piece.dtype.itemsize]
     for size, side in zip(reversed(piece.shape), reversed(region)):
         first, last = first + side.start * strides[0], last + (side.stop - 1) * strides[0]
         strides.insert(0, size * strides[0])
-    return Read(piece.file, range(first, last + piece.dtype.itemsize), piece.dtype, tuple(strides[1:]), target, fresh)
+    return Read(piece.file, range(first, last + piece.dtype.itemsize), piece.dtype, tuple(strides[1:]), target, cached)
 
 
-def plan_reads(pieces: list[tuple[Piece, Box]], box: Box, out: np.ndarray, fresh: bool) -> Iterator[Read]:
+def plan_reads(pieces: list[tuple[Piece, Box]], box: Box, out: np.ndarray, cached: bool) -> Iterator[Read]:
     """The reads that fill `out` with `box` of a tensor."""
     for piece, place, region in overlaps(box, pieces):
         limit, target = _READ_BYTES // piece.dtype.itemsize, part(out, place)
         if math.prod(piece.shape) <= limit:
-            yield _read(piece, region, target, fresh)
+            yield _read(piece, region, target, cached)
             continue
         start = piece.start
         for stretch in chunks(piece.shape, limit):
             shape = shape_of(stretch)
             for _, in_region, in_stretch in overlaps(region, [(None, stretch)]):
-                yield _read(Piece(piece.file, start, shape, piece.dtype), in_stretch, part(target, in_region), fresh)
+                yield _read(Piece(piece.file, start, shape, piece.dtype), in_stretch, part(target, in_region), cached)
             start += math.prod(shape) * piece.dtype.itemsize
 
 

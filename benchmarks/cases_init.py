@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from gpt2 import GPT2
 from timing import COMM, TORCH, case, declare
 
 import shardparam as sp
@@ -32,10 +33,10 @@ def splits(tensor_map):
     return {name: lambda layout=layout: p.preview(COMM.rank, layout) for name, layout in layouts.items()}
 
 
-def many(count, shape):
+def many(shapes):
     return {
-        "ours": lambda: declare([shape] * count).init_data(),
-        "PyTorch": lambda: [torch.nn.Parameter(torch.empty(shape).normal_(0, 0.01)) for _ in range(count)],
+        "ours": lambda: declare(shapes).init_data(),
+        "PyTorch": lambda: [torch.nn.Parameter(torch.empty(shape).normal_(0, 0.01)) for shape in shapes],
     }
 
 
@@ -57,5 +58,7 @@ for _init in ("uniform", "xavier_uniform", "he_normal", "ones", "identity"):
 for _dtype in ("float16", "bfloat16", "float64"):
     case(f"normal init, {_dtype}", "sweep", {}, fill, "normal", (8191, 2053), _dtype)
 case("normal init, slices 3 columns wide", "sweep", {}, fill, "normal", (2_000_003, 6), entries=(None, "x"))
-case("normal init, 20,000 tensors of 64", "sweep", {}, many, 20_000, (64,))
+case("normal init, GPT-2", "sweep", {}, many, GPT2)
+case("normal init, 200 tensors of 1 MB", "sweep", {}, many, [(499, 503)] * 200)
+case("normal init, 20,000 tensors of 64", "sweep", {}, many, [(64,)] * 20_000)
 case("PerShard init", "sweep", {}, per_shard)

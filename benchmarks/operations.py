@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -102,6 +103,7 @@ def threaded(*args):
     import torch.distributed as dist
     from torch.testing._internal.distributed import multi_threaded_pg
 
+    warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch._C._distributed_c10d._set_thread_isolation_mode(True)
     multi_threaded_pg._install_threaded_pg()

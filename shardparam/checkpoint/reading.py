@@ -16,6 +16,8 @@ from shardparam.checkpoint.stored_file import StoredFile
 from shardparam.layout.boxes import Box, Shape, chunks, overlaps, part, shape_of
 
 _READ_BYTES = 8 << 20  # the most that one read spans, and about what stays mapped behind it
+RUN_BLOCKS = 2  # checked in one go; longer runs shared a load less evenly
+_MAPPED_PER_FAULT = 64 << 10  # by Linux
 _MOST_THREADS = 4
 
 
@@ -54,6 +56,8 @@ class Read(NamedTuple):
         if alike and not cached and target.nbytes >> 16:
             from shardparam.kernels.streaming import stream
 
+            if len(span) > target.nbytes:  # the CPU fetches no rows ahead from pages that have yet to be mapped
+                file.bytes[span.start : span.stop : _MAPPED_PER_FAULT].copy()
             stream(target, source)
         else:
             np.copyto(target, source, casting="unsafe")
@@ -112,7 +116,7 @@ def check_blocks(blocks: Mapping[StoredFile, Iterable[int]], keep: bool = False)
     """With `keep`, their pages stay mapped for the reads that follow: mapping costs as much as checking and copying."""
     runs: list[tuple[StoredFile, range]] = []
     for file, numbers in blocks.items():
-        for _, run in itertools.groupby(enumerate(numbers), lambda x: (x[1] - x[0], x[1] * BLOCK_BYTES // _READ_BYTES)):
+        for _, run in itertools.groupby(enumerate(numbers), lambda x: (x[1] - x[0], x[1] // RUN_BLOCKS)):
             neighbours = [block for _, block in run]
             runs.append((file, file.span_of(range(neighbours[0], neighbours[-1] + 1))))
     _each(runs, lambda run, _: run[0].check(run[1]), keep)

@@ -90,7 +90,7 @@ def abort(what: str, status: int, show: Callable[[], Any]) -> NoReturn:
         sys.stderr.write(f"shardparam: rank {rank} {what}; ending the job\n")
         show()
         sys.stderr.flush()
-        _unlink_shared_memory()
+        unlink_shared_memory()
         time.sleep(0.1)  # launchers drop output that they have not forwarded when a rank aborts
     finally:
         if comm and (launch is None or launch.size in (None, comm.size)):
@@ -105,8 +105,8 @@ def abort(what: str, status: int, show: Callable[[], Any]) -> NoReturn:
         os._exit(status)
 
 
-def _unlink_shared_memory() -> None:
-    """MPICH leaves its files in /dev/shm when a job aborts, until they fill it. Remove those that this rank maps."""
+def unlink_shared_memory() -> None:
+    """Remove the names of the files in /dev/shm that MPICH has mapped here. Else killed jobs leave them to fill it."""
     with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
         for path in set(re.findall(rb" (/dev/shm/mpich_shm_\w+)$", maps.read(), re.MULTILINE)):
             os.unlink(path)

@@ -21,6 +21,7 @@ def world() -> Communicator:
     if here.world is None or (type(here.world.transport) is Alone and launcher.mpi_is_running()):
         if launcher.launch() or (launcher.mpi_is_running() and not launcher.is_child_of_rank()):
             here.world = _join(job.start_mpi().WORLD)
+            job.unlink_shared_memory()  # every rank has opened it by now
         else:
             here.world = here.world or Communicator.over(Alone())
     return here.world

@@ -96,6 +96,15 @@ def test_a_kill_or_ctrl_c_ends_the_job(how, victim, sign, tmp_path):
     assert_ended(jobs.finish(process, 60), path)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_running_job_has_no_mpich_file_that_a_kill_would_leave(tmp_path):
+    code = """
+        assert sp.world().all_reduce(np.ones(1 << 20))[0] == 3
+        print(sum("/dev/shm/mpich" in line and "(deleted)" not in line for line in open("/proc/self/maps")))
+        """
+    assert jobs.passes(jobs.launch("run", 3, jobs.script(tmp_path, code))).split() == ["0"] * 3
+
+
 def test_a_long_wait_is_reported_and_the_job_goes_on(tmp_path):
     path = jobs.script(tmp_path, "time.sleep(2 * sp.world().rank)\nprint(sp.world().all_reduce(1))")
     outcome = jobs.run(jobs.launch("run", 2, path), env={"SHARDPARAM_REPORT_SECONDS": "0.5"})

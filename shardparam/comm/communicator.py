@@ -14,7 +14,7 @@ from shardparam.comm.group import Group
 from shardparam.comm.plan import Plan, Terms, broadcast_edges, even_edges
 from shardparam.comm.transport import Transport
 from shardparam.comm.views import end_to_end, move, piece_edges
-from shardparam.layout.boxes import Shape, along, cut
+from shardparam.layout.boxes import Shape, along, cut, piece_of
 
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
 _CARRIED_BYTES = 16 << 10  # up to this much in all, the data rides on the call check
@@ -40,14 +40,6 @@ def _like(given: Any, result: np.ndarray) -> Any:
     if isinstance(given, np.generic):
         return result[()]
     return result.item() if isinstance(given, (int, float)) else result
-
-
-def _piece(array: np.ndarray, dim: int, pieces: int, index: int) -> np.ndarray:
-    return array[(slice(None),) * dim + (cut(array.shape[dim], pieces, index),)]
-
-
-def _with_a_dim(array: np.ndarray) -> np.ndarray:
-    return array if array.ndim else array.reshape(1)
 
 
 @np.errstate(all="ignore")
@@ -90,26 +82,26 @@ class Communicator(Group):
 
     def reduce_scatter(self, x: Any, dim: int = 0, op: str = "sum") -> np.ndarray:
         """Collective over this communicator: this rank's piece of `all_reduce(x, op)`, cut along `dim`."""
-        array = _with_a_dim(self._operand(x, op, "reduce_scatter"))
+        array = np.atleast_1d(self._operand(x, op, "reduce_scatter"))
         dim = _dim(array, dim, "reduce_scatter")
         call = _call("reduce_scatter", array.dtype, array.shape, None, dim=dim, op=op)
         if array.nbytes * self.size <= _CARRIED_BYTES:
-            return _piece(_fold(self._carry(call, array), op, self.size), dim, self.size, self.rank).copy()
+            return piece_of(_fold(self._carry(call, array), op, self.size), dim, self.size, self.rank).copy()
         self.agree(call)
-        out = allocation.empty(_piece(array, dim, self.size, self.rank).shape, array.dtype)
+        out = allocation.empty(piece_of(array, dim, self.size, self.rank).shape, array.dtype)
         edges = piece_edges(array.shape, dim, self.size)
         self._reduce(end_to_end(array, dim, self.size), op, edges, out, everywhere=False)
         return out
 
     def all_gather(self, x: Any, dim: int = 0) -> np.ndarray:
         """Collective over this communicator: every rank's `x`, joined along `dim`, in which they may differ."""
-        array = _with_a_dim(as_array(x, "all_gather"))
+        array = np.atleast_1d(as_array(x, "all_gather"))
         dim = _dim(array, dim, "all_gather")
         return self._join(_call("all_gather", array.dtype, array.shape, dim, dim=dim), array, None, dim)
 
     def all_to_all(self, x: Any, split_dim: int, concat_dim: int) -> np.ndarray:
         """Collective over this communicator: send piece `j` of `x` to rank `j`, and join the arrivals."""
-        array = _with_a_dim(as_array(x, "all_to_all"))
+        array = np.atleast_1d(as_array(x, "all_to_all"))
         split, concat = _dim(array, split_dim, "all_to_all"), _dim(array, concat_dim, "all_to_all")
         call = _call("all_to_all", array.dtype, array.shape, concat, split_dim=split, concat_dim=concat)
         return self._join(call, array, split, concat)
@@ -166,7 +158,7 @@ class Communicator(Group):
         lengths, raws = zip(*self.collect(call, (array.shape[dim], array.tobytes() if small else None)))
 
         def share_of(whole: np.ndarray, rank: int) -> np.ndarray:
-            return whole if split is None else _piece(whole, split, size, rank)
+            return whole if split is None else piece_of(whole, split, size, rank)
 
         if None not in raws:
             arrays = [np.ndarray((*before, n, *after), array.dtype, raw) for n, raw in zip(lengths, raws)]

@@ -74,22 +74,21 @@ class Group:
             return value
         transport.call = call
         mine = (call, self._name, details and details.digest)
-        conflict = None
-        if self.size == 2:  # a pair needs no verdict: each judges the other's note, which saves a trip
-            peer = self.ranks[1 - self.rank]
-            transport.send_note(peer, (mine, value if combine or not self.rank else None, None))
-            theirs, other, _ = self._receive(peer, mine)
-            first, second = (other, value) if self.rank else (value, other)
-            if theirs != mine:
-                conflict = [(transport.rank, mine), (peer, theirs)][:: -1 if self.rank else 1]
-            else:
-                value = combine(first, second) if combine else first
-        else:
-            value, conflict = self._along_tree(mine, value, combine)
+        value, conflict = (self._in_pair if self.size == 2 else self._along_tree)(mine, value, combine)
         transport.flush_notes()
         if conflict:
             raise CollectiveError(self._explain(conflict, details))
         return value
+
+    def _in_pair(self, mine: tuple[Any, ...], value: Any, combine: Any) -> tuple[Any, Any]:
+        """Two ranks need no verdict: each judges the other's note, which saves a trip."""
+        peer = self.ranks[1 - self.rank]
+        self.transport.send_note(peer, (mine, value if combine or not self.rank else None, None))
+        theirs, other, _ = self._receive(peer, mine)
+        if theirs != mine:
+            return value, tuple(zip(self.ranks, (theirs, mine) if self.rank else (mine, theirs)))
+        first, second = (other, value) if self.rank else (value, other)
+        return combine(first, second) if combine else first, None
 
     def _along_tree(self, mine: tuple[Any, ...], value: Any, combine: Any) -> tuple[Any, Any]:
         transport, conflict = self.transport, None

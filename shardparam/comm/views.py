@@ -11,7 +11,7 @@ from shardparam.base.dtypes import address
 from shardparam.comm.group import Group
 from shardparam.comm.plan import even_edges, message_bytes
 from shardparam.comm.transport import Span
-from shardparam.layout.boxes import Shape, along, chunks, cut, part
+from shardparam.layout.boxes import Shape, chunks, part, piece_of
 
 Views = Iterable[tuple[int, np.ndarray]]  # each with the rank of the group at its other end
 
@@ -65,6 +65,6 @@ def end_to_end(array: np.ndarray, dim: int, pieces: int) -> np.ndarray:
         return array.ravel()
     flat = np.empty(array.size, array.dtype)
     for index, (start, stop) in enumerate(itertools.pairwise(piece_edges(array.shape, dim, pieces))):
-        piece = array[along(array.shape, dim, cut(array.shape[dim], pieces, index))]
+        piece = piece_of(array, dim, pieces, index)
         flat[start:stop].reshape(piece.shape)[...] = piece
     return flat

@@ -71,6 +71,11 @@ def part(array: Any, box: Box) -> Any:
     return array[(*box, ...)]
 
 
+def piece_of(array: Any, dim: int, pieces: int, index: int) -> Any:
+    """A view of piece `index` of an array that is cut along `dim`."""
+    return array[(slice(None),) * dim + (cut(array.shape[dim], pieces, index),)]
+
+
 def chunks(shape: Shape, limit: int) -> Iterator[Box]:
     """Consecutive stretches of a row-major array, each a box of at most `limit` elements."""
     if math.prod(shape) <= limit:

@@ -10,7 +10,7 @@ import numpy as np
 from shardparam.base import ambient
 from shardparam.base.dtypes import read_only
 from shardparam.comm.views import end_to_end, move, piece_edges
-from shardparam.layout.boxes import Shape, along, cut
+from shardparam.layout.boxes import Shape, piece_of
 from shardparam.layout.layout import Layout, ranks_along
 from shardparam.parameters.all_reduce import reduce_into_buffers, reducer_over_replicas
 from shardparam.parameters.buckets import DenseSum, Route
@@ -80,7 +80,7 @@ class _Gathering:
         for v, (dim, _, _, layout) in self.splits.items():
             copies[v] = copy = np.empty(layout.slice_shape(v.shape, v._world.rank), v.dtype)
             sends += [(j, v.data) for j in range(size)]
-            receives += [(j, copy[along(copy.shape, dim, cut(copy.shape[dim], size, j))]) for j in range(size)]
+            receives += [(j, piece_of(copy, dim, size, j)) for j in range(size)]
         move(self.group, sends, receives)
         return copies
 
@@ -96,7 +96,7 @@ class _Gathering:
         for i, rows in sparse:
             p, values = parameters[i], rows.values
             if dim := self.splits[p].dim:
-                values = values[along(values.shape, dim, cut(values.shape[dim], self.group.size, self.group.rank))]
+                values = piece_of(values, dim, self.group.size, self.group.rank)
             means[p] = SelectedRows(rows.rows, values)
         for p, mean in means.items():
             if weights is not None and (factor := self._part_of_samples(p, weights)) != 1:

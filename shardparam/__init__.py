@@ -10,14 +10,14 @@ from shardparam.attributes.weight_norm import WeightNorm
 from shardparam.base.ambient import get_default_dtype, set_default_dtype, set_seed
 from shardparam.base.dtypes import named as _named
 from shardparam.base.errors import CheckpointError, CollectiveError
-from shardparam.checkpoint.catalog import checkpoint_exists
 from shardparam.checkpoint.loading import load
+from shardparam.checkpoint.pinning import checkpoint_exists
 from shardparam.checkpoint.saving import save
 from shardparam.checkpoint.stored import open_checkpoint
-from shardparam.comm import job as _job
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.mesh import Mesh
 from shardparam.comm.simulated import simulate
+from shardparam.comm.world import prepare_rank as _prepare_rank
 from shardparam.comm.world import use_communicator, world
 from shardparam.init.meta import MetaTensor, initializer
 from shardparam.layout.layout import Layout
@@ -78,4 +78,4 @@ def __getattr__(name: str) -> object:
     raise AttributeError(f"module 'shardparam' has no attribute {name!r}")
 
 
-_job.guard_if_launched()
+_prepare_rank()

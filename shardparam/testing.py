@@ -19,7 +19,7 @@ import pytest
 from shardparam.base import ambient
 from shardparam.base.errors import CollectiveError
 from shardparam.base.text import name_ranks
-from shardparam.comm import job, launcher, watch
+from shardparam.comm import job, launcher, watch, workers
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.simulated import simulate
 from shardparam.comm.world import world
@@ -99,7 +99,8 @@ def _world_of(transport: Any) -> Iterator[None]:
     here.world = Communicator.over(transport)
     token = ambient.CURRENT.set(here)
     try:
-        yield
+        with workers.passing_on_ranks():
+            yield
     finally:
         ambient.CURRENT.reset(token)
         watch.serve_until(transport.finish())

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from shardparam.base.dtypes import NAMES, address, as_array, read_only
+from shardparam.base.addresses import address
+from shardparam.base.dtypes import NAMES, as_array, read_only
 from shardparam.base.errors import WrongTypeError
 from shardparam.init.meta import MetaTensor, initializer
 from shardparam.layout.layout import Layout

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shardparam.base.dtypes import address
+from shardparam.base.addresses import address
 from shardparam.init.initializer import Site
 from shardparam.init.meta import MetaTensor
 from shardparam.layout.boxes import Box

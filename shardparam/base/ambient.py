@@ -8,6 +8,7 @@ import numpy as np
 
 from shardparam.base.dtypes import FLOATS, as_dtype, float32
 from shardparam.base.errors import WrongTypeError, check_integer
+from shardparam.base.ownership import Owner
 
 
 @dataclass(eq=False)
@@ -20,8 +21,7 @@ class Ambient:
     names: dict[str, int] = field(default_factory=dict)  # parameters made since the last `set_seed`
     clones: int = 0
     deep_copies: int = 0
-    gathered: int = 0  # open `gathered` blocks
-    averaged: set[Any] = field(default_factory=set)  # parameters that `ModelAverage.apply` will restore
+    owner: Owner = field(default_factory=Owner)
 
     def child(self) -> "Ambient":
         """The same settings, sealed, with fresh counters and no world."""

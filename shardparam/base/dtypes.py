@@ -1,6 +1,5 @@
 """The dtypes that can be stored, and arrays from other libraries as NumPy sees them."""
 
-import ctypes
 import sys
 from typing import Any
 
@@ -13,15 +12,6 @@ FLOATS = {float16, float32, float64}  # bfloat16 joins these and NAMES when it i
 _INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 # `dtype.name` is computed on every access, which is too slow for a call's fingerprint.
 NAMES: dict[Any, str] = {dtype: str(dtype) for dtype in (*FLOATS, *_INTEGERS, np.dtype(bool))}
-
-# In NumPy's C ABI the data pointer is the first field after the object header.
-DATA_POINTER_OFFSET = object.__basicsize__
-_pointer_at = ctypes.c_size_t.from_address
-
-
-def address(array: np.ndarray) -> int:
-    """Where the array's first element lies; several times faster than `array.ctypes.data`."""
-    return _pointer_at(id(array) + DATA_POINTER_OFFSET).value
 
 
 def named(name: str) -> np.dtype:
@@ -72,10 +62,14 @@ def as_array(value: Any, owner: str) -> np.ndarray:
     return value if value.dtype in NAMES else value.astype(as_dtype(value.dtype, owner), copy=False)
 
 
-def check_cast(source: np.dtype, target: np.dtype, owner: str) -> None:
-    """Refuse a cast that would drop fractions."""
-    if source in FLOATS and target not in FLOATS:
-        raise WrongTypeError(f"{owner} is {target}, but the value is {source}; convert it with astype first")
+def as_global_array(value: Any, owner: str) -> np.ndarray:
+    """`as_array`, for a value that stands for a whole array. A split parameter would give only its slice."""
+    if getattr(value, "sliced", False) is True:
+        raise WrongTypeError(
+            f"{owner} takes a global array, but {value.name!r} is split, and this rank has only a slice of it; "
+            "use its clone(prefix) for a copy, or its gather() for the global array"
+        )
+    return as_array(value, owner)
 
 
 def read_only(array: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+OWN_PREFIX = "shardparam:"  # of the names of the threads that this package starts for itself
 _share: int | None = None
 
 
@@ -34,7 +35,7 @@ def _pool(pid: int) -> Any:
     """One pool per process, since a forked child inherits no threads."""
     from concurrent.futures import ThreadPoolExecutor
 
-    return ThreadPoolExecutor(len(cores()), "shardparam")
+    return ThreadPoolExecutor(len(cores()), OWN_PREFIX)
 
 
 def spread(work: Callable[[int, int], object], first: int, last: int, elements: int, most: int = 1024) -> None:
@@ -57,5 +58,9 @@ def spread(work: Callable[[int, int], object], first: int, last: int, elements: 
     try:
         drain()
     finally:
-        for helper in helpers:
-            helper.result()
+        for _ in parts:  # after an exception, leave the helpers nothing more
+            pass
+        for helper in helpers:  # all end before any raises: they write to memory that the caller may then free
+            helper.exception()
+    for helper in helpers:
+        helper.result()

@@ -5,18 +5,19 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from shardparam.base.errors import CheckpointError, WrongTypeError
-from shardparam.checkpoint.catalog import as_path, file_errors
+from shardparam.checkpoint.pinning import as_path, file_errors
 from shardparam.comm.group import Details
-from shardparam.parameters.parameter_tuple import ParameterTuple, as_tuple
+from shardparam.parameters.interim import Use
+from shardparam.parameters.members import Members
+from shardparam.parameters.parameter_tuple import ParameterTuple
 from shardparam.parameters.variable import Variable
 
 Result = TypeVar("Result")
 
 
 class Contents:
-    def __init__(self, action: str, path: Any, params: Any, optimizer: Any) -> None:
-        members = as_tuple(params)._members
-        members.begin(action)
+    def __init__(self, action: str, use: Use, path: Any, members: Members, optimizer: Any) -> None:
+        members.begin(action, use)
         self.action, self.path, self.world = action, as_path(path), members.world
         self.state: dict[str, Variable] = {}
         self.optional: set[str] = set()  # the state of frozen parameters
@@ -34,6 +35,7 @@ class Contents:
             raise ValueError(f"the parameter name {key!r} is that of optimizer state; rename it")
         for variable in self.variables.values():
             variable._refuse_empty()
+            variable._check_use(use, action)
         state_lines = (f"{key!r} {v._declaration()}" for key, v in self.state.items())
         self.details = Details([*members.details.lines, *state_lines])
 
@@ -46,8 +48,9 @@ class Contents:
         except CheckpointError as error:
             failure = error
         message = failure and f"{failure}{f' (on rank {self.world.rank})' * (self.world.size > 1)}"
-        if message := self.world.agree(f"{self.action}: {phase}", message, lambda a, b: a or b):
-            raise CheckpointError(message) from (failure and failure.__cause__)
+        first = self.world.agree(f"{self.action}: {phase}", failure and type(failure)(message), lambda a, b: a or b)
+        if first:
+            raise first from (failure and failure.__cause__)
         return result  # type: ignore[return-value]
 
 

@@ -1,44 +1,52 @@
 """`load`: each rank checks what it needs, all agree, and only then do parameters change."""
 
+import contextlib
 import warnings
 from typing import Any
 
 import numpy as np
 
 from shardparam.base import allocation
+from shardparam.base.casts import is_float
 from shardparam.base.dtypes import FLOATS
 from shardparam.base.errors import CheckpointError, check_flag
-from shardparam.checkpoint import manifest
-from shardparam.checkpoint.catalog import Catalog, Tensor, open_catalog
+from shardparam.checkpoint import manifest, pinning
+from shardparam.checkpoint.catalog import Catalog, Tensor, read_catalog
 from shardparam.checkpoint.contents import Contents, layout_record
-from shardparam.checkpoint.reading import Read, check_blocks, plan_reads, run_reads
+from shardparam.checkpoint.pinned_file import Replaced
+from shardparam.checkpoint.quantized import Quantization
+from shardparam.checkpoint.reading import Read, check_blocks, run_reads
 from shardparam.checkpoint.sharing import blocks_to_check
 from shardparam.layout.boxes import Box, whole
-from shardparam.parameters.parameter_tuple import ParameterTuple
+from shardparam.parameters.interim import Use, torn_by
+from shardparam.parameters.parameter_tuple import ParameterTuple, as_tuple
 from shardparam.parameters.variable import Variable
 
+_FRESH_STARTS = 5  # after another host has deleted the files, as a save does
 
-def _source(catalog: Catalog, key: str, v: Variable) -> tuple[Tensor, Box] | None:
-    """Where this rank's slice lies, or `None` if the name is not stored."""
-    name, shape, box, record = key, v.shape, v.slices, catalog.manifest
-    if record and key in record.layerwise:
-        if not v._layerwise or (record.ranks, record.layerwise[key]) != (v._world.size, layout_record(v)):
-            raise CheckpointError(
-                f"{key!r} was saved layerwise_parallel, as {record.ranks} ranks' own copies with the layout "
-                f"{record.layerwise[key]}; load it with that flag, rank count and layout, or take "
-                f"{manifest.copy_name(key, 0)!r} from open_checkpoint"
-            )
-        name, shape, box = manifest.copy_name(key, v._world.rank), v.slice_shape, whole(v.slice_shape)
-    if (tensor := catalog.tensors.get(name)) is None:
-        return None
+
+def _source(catalog: Catalog, key: str, v: Variable) -> tuple[Tensor | None, Box]:
+    """The stored tensor, if there is one, and where this rank's slice lies in it."""
+    record = catalog.manifest
+    if not (record and key in record.layerwise):
+        return catalog.tensors.get(key), v.slices
+    if not v._layerwise or (record.ranks, record.layerwise[key]) != (v._world.size, layout_record(v)):
+        raise CheckpointError(
+            f"{key!r} was saved layerwise_parallel, as {record.ranks} ranks' own copies with the layout "
+            f"{record.layerwise[key]}; load it with that flag, rank count and layout, or take "
+            f"{manifest.copy_name(key, 0)!r} from open_checkpoint"
+        )
+    return catalog.tensors.get(manifest.copy_name(key, v._world.rank)), whole(v.slice_shape)
+
+
+def _check_fits(catalog: Catalog, key: str, v: Variable, tensor: Tensor) -> None:
+    shape, dtype = v.shape if tensor.name == key else v.slice_shape, tensor.entry.dtype
     if tensor.shape != shape:
         hint = "; for a transposed weight use open_checkpoint(path)[name].T" if tensor.shape[::-1] == shape else ""
         raise CheckpointError(f"{key!r} has the shape {shape}, but {catalog.path} holds {tensor.shape}{hint}")
-    if not (np.can_cast(tensor.dtype, v.dtype) or (v.dtype in FLOATS and tensor.dtype in FLOATS)):
-        raise CheckpointError(
-            f"{key!r} is {v.dtype}, but {catalog.path} holds {tensor.dtype}; declare it with that dtype"
-        )
-    return tensor, box
+    if dtype != v.dtype and (dtype.kind == "c" or (is_float(dtype) and v.dtype not in FLOATS)):
+        advice = "a parameter cannot be complex" if dtype.kind == "c" else "declare it with a float dtype"
+        raise CheckpointError(f"{key!r} is {v.dtype}, but {catalog.path} holds {dtype}; {advice}")
 
 
 def _list(names: list[str]) -> str:
@@ -62,47 +70,116 @@ def _lacking(catalog: Catalog, missing: list[str]) -> CheckpointError:
     )
 
 
+def _pin_one_save(contents: Contents) -> pinning.Pinned:
+    """Collective over the world: the same save on every rank, though a writer may be replacing it."""
+    before = None
+    for _ in range(pinning.ATTEMPTS):
+        pinned = contents.together("opening", lambda: pinning.pin(contents.path))
+        found = contents.world.collect("load: which save", pinned.fingerprint)
+        if len(set(found)) == 1:
+            return pinned
+        if found == before:  # then no writer is to blame
+            break
+        before = found
+    other = next(rank for rank, fingerprint in enumerate(found) if fingerprint != found[0])
+    raise CheckpointError(
+        f"ranks 0 and {other} find different saves at {contents.path}; it must be on a file system that they share"
+    )
+
+
+class _Load:
+    """One save on its way into the variables."""
+
+    def __init__(self, contents: Contents, pinned: pinning.Pinned, strict: bool) -> None:
+        self.contents, self.catalog = contents, read_catalog(pinned)
+        self.missing: list[str] = []
+        self.fresh: dict[Variable, np.ndarray] = {}  # for lazy variables, which stay lazy if anything fails
+        self._to_fresh: list[Read] = []
+        self._in_place: list[Read] = []
+        quantization = Quantization(self.catalog)
+        for key, v in contents.variables.items():
+            tensor, box = _source(self.catalog, key, v)
+            if tensor is None:
+                quantization.refuse_packed(key)
+                self.missing.append(key)
+                continue
+            scale = quantization.scale(tensor, v.dtype, contents.variables)
+            _check_fits(self.catalog, key, v, tensor)
+            if v.is_init:
+                self._in_place += tensor.reads(box, v.data, scale)
+            else:
+                self.fresh[v] = allocation.zeros(v.slice_shape, v.dtype)
+                self._to_fresh += tensor.reads(box, self.fresh[v], scale)
+        self.lacking = [key for key in self.missing if key not in contents.optional]
+        if strict and self.lacking:
+            raise _lacking(self.catalog, self.lacking)
+        self.fingerprint = self.catalog.fingerprint()
+
+    def read(self) -> None:
+        """Collective over the world. Nothing is overwritten before every rank has read all that it will write."""
+        contents, world = self.contents, self.contents.world
+        world.agree(f"load of the files {self.fingerprint}")  # a path on local disks may hold different models
+        doubtful = [read for read in self._in_place if read.conversion.can_fail]
+        plain = [read for read in self._in_place if not read.conversion.can_fail]
+        begin = world.rank / world.size
+        with contextlib.ExitStack() as guards:
+            for file in {read.file for read in self._in_place}:
+                guards.enter_context(file.pinned.guarded())
+            blocks = blocks_to_check(world.among(world.transport.neighbours), self.catalog.files, plain)
+
+            def check() -> None:
+                check_blocks(blocks)
+                run_reads(doubtful, begin, trial=True)
+                run_reads(self._to_fresh, begin)
+
+            contents.together("checking", check)
+            try:
+                contents.together("reading", lambda: run_reads(self._in_place, begin))
+            except BaseException as error:
+                for key, v in contents.variables.items():
+                    if v.is_init and key not in self.missing:
+                        v._set_interim(torn_by("a load", error))
+                raise
+
+    def finish(self) -> None:
+        """Collective over the world: mark what was loaded, and initialize the rest."""
+        contents = self.contents
+        for v, data in self.fresh.items():
+            v._adopt(data)
+        for key in contents.variables.keys() - set(self.missing):
+            contents.variables[key]._synced, contents.variables[key]._meta = True, None
+            contents.variables[key]._set_interim(None)
+        for key in contents.state.keys() & self.missing:
+            if contents.state[key].is_init:
+                contents.state[key].data = np.zeros_like(contents.state[key].data)
+        if unset := [contents.variables[key] for key in self.missing if key not in contents.state]:
+            ParameterTuple(unset).init_data()
+
+
+def _read_one_save(contents: Contents, strict: bool) -> _Load:
+    pinned = _pin_one_save(contents)
+    loading = contents.together("planning", lambda: _Load(contents, pinned, strict))
+    loading.read()
+    return loading
+
+
 def load(path: Any, params: Any, optimizer: Any = None, strict: bool = True) -> Any:
     """Collective over the world: fill the parameters and optimizer state in place, and return the saved `extra`.
 
-    `path` is a checkpoint of any layout and rank count, a safetensors file, or a folder of them.
+    `path` is a checkpoint of any layout and rank count, a safetensors file, an index, or a folder of such files.
     """
-    contents = Contents("load", path, params, optimizer)
-    contents.world.agree(f"load({contents.path!r}, strict={check_flag(strict, 'strict')})", details=contents.details)
-    missing: list[str] = []
-    fresh: dict[Variable, np.ndarray] = {}  # for lazy variables, which stay lazy if anything fails
-    reads: list[Read] = []
-
-    def required() -> list[str]:
-        return [key for key in missing if key not in contents.optional]
-
-    def plan() -> Catalog:
-        catalog = open_catalog(contents.path)
-        for key, v in contents.variables.items():
-            if (source := _source(catalog, key, v)) is None:
-                missing.append(key)
-            else:
-                out = v.data if v.is_init else fresh.setdefault(v, allocation.zeros(v.slice_shape, v.dtype))
-                reads.extend(plan_reads(source[0].pieces, source[1], out, cached=v in fresh))
-        if strict and required():
-            raise _lacking(catalog, required())
-        return catalog
-
-    catalog = contents.together("planning", plan)
-    # A path on local disks may hold different saves on different hosts.
-    contents.world.agree(f"load of the save {catalog.fingerprint}")
-    blocks = blocks_to_check(contents.world.among(contents.world.transport.neighbours), catalog.files, reads)
-    contents.together("checking", lambda: check_blocks(blocks, keep=True))
-    contents.together("reading", lambda: run_reads(reads, False, contents.world.rank / contents.world.size))
-    for v, data in fresh.items():
-        v._adopt(data)
-    for key in contents.variables.keys() - set(missing):
-        contents.variables[key]._synced, contents.variables[key]._meta = True, None
-    for key in contents.state.keys() & missing:
-        if contents.state[key].is_init:
-            contents.state[key].data.fill(0)
-    if unset := [contents.variables[key] for key in missing if key not in contents.state]:
-        ParameterTuple(unset).init_data()
-    if required():
-        warnings.warn(f"{catalog.path} lacks {_list(required())}, which are initialized instead", stacklevel=2)
+    members = as_tuple(params)._members
+    with members.world.operation:
+        contents = Contents("load", Use.REPLACE, path, members, optimizer)
+        members.world.agree(f"load({contents.path!r}, strict={check_flag(strict, 'strict')})", details=contents.details)
+        for _ in range(_FRESH_STARTS):
+            with contextlib.suppress(Replaced):
+                loading = _read_one_save(contents, strict)
+                break
+        else:
+            loading = _read_one_save(contents, strict)
+        loading.finish()
+    catalog = loading.catalog
+    if loading.lacking:
+        warnings.warn(f"{catalog.path} lacks {_list(loading.lacking)}, which are initialized instead", stacklevel=2)
     return catalog.manifest.extra if catalog.manifest else None

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import stat
 from typing import Any, NamedTuple
 
 import xxhash
@@ -56,8 +57,9 @@ def write(folder: str, manifest: Manifest) -> None:
     write_json(os.path.join(folder, NAME), record | {"checksum": _digest(record)})
 
 
-def _read_json(path: str) -> dict[str, Any]:
-    if not os.path.isfile(path) or os.path.getsize(path) > _LARGEST_JSON:
+def read_json(path: str) -> dict[str, Any]:
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_JSON:
         raise CheckpointError(f"{path} is not a regular file of at most {_LARGEST_JSON >> 20} MiB")
     with open(path, "rb") as file:
         try:
@@ -79,7 +81,7 @@ def _is_list(value: Any, kind: type) -> bool:
 
 
 def read(path: str) -> Manifest:
-    record = _read_json(path)
+    record = read_json(path)
     version, files = record.get("version"), record.get("files")
     if type(version) is int and version > VERSION:
         raise CheckpointError(
@@ -115,7 +117,7 @@ def read(path: str) -> Manifest:
 
 def read_index(path: str) -> dict[str, str]:
     """The file of each tensor, from a Hugging Face index."""
-    weight_map = _read_json(path).get("weight_map")
+    weight_map = read_json(path).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise CheckpointError(f"{path} is damaged: it has no 'weight_map' from tensor names to files")
     for name in weight_map.values():

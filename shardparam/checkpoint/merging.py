@@ -10,13 +10,15 @@ import numpy as np
 
 from shardparam.base.errors import CheckpointError
 from shardparam.checkpoint import folder
-from shardparam.checkpoint.catalog import Catalog, Tensor, file_errors
+from shardparam.checkpoint.catalog import Catalog, Tensor
+from shardparam.checkpoint.locking import locked
 from shardparam.checkpoint.manifest import is_ours, write_json
-from shardparam.checkpoint.reading import Read, plan_reads, run_reads
+from shardparam.checkpoint.pinning import file_errors
+from shardparam.checkpoint.reading import Read, run_reads
 from shardparam.checkpoint.safetensors_file import in_file_order, write_file
 from shardparam.layout.boxes import chunks, shape_of, size_of
 
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 3 << 20
 _INDEX = "model.safetensors.index.json"
 Advance = Callable[[int], object]
 
@@ -31,12 +33,13 @@ def _batches(tensors: list[Tensor]) -> Iterator[tuple[list[Read], np.ndarray]]:
     buffers = itertools.cycle(np.empty((2, _CHUNK_BYTES), np.uint8))
     reads, buffer, used = list[Read](), next(buffers), 0
     for tensor in tensors:
-        for box in chunks(tensor.shape, _CHUNK_BYTES // tensor.dtype.itemsize):
-            if used + size_of(box) * tensor.dtype.itemsize > _CHUNK_BYTES:
+        dtype = tensor.entry.dtype
+        for box in chunks(tensor.shape, _CHUNK_BYTES // dtype.itemsize):
+            if used + size_of(box) * dtype.itemsize > _CHUNK_BYTES:
                 yield reads, buffer[:used]
                 reads, buffer, used = [], next(buffers), 0
-            out = np.ndarray(shape_of(box), tensor.dtype, buffer, used)
-            reads += plan_reads(tensor.pieces, box, out, cached=True)
+            out = np.ndarray(shape_of(box), dtype, buffer, used)
+            reads += tensor.reads(box, out)
             used += out.nbytes
     yield reads, buffer[:used]
 
@@ -46,7 +49,7 @@ def _write(path: str, tensors: list[Tensor], advance: Advance) -> None:
 
     def read(reads: list[Read], filled: np.ndarray) -> np.ndarray:
         with file_errors("read the checkpoint"):
-            run_reads(reads, check=True)
+            run_reads(reads)
         advance(filled.nbytes)
         return filled
 
@@ -75,8 +78,7 @@ def merge(tensors: list[Tensor], out: str, most_bytes: int, advance: Advance) ->
     single = out.endswith(".safetensors")
     target, name = os.path.split(out) if single else (out, "")
     files = {name: tensors} if single else _by_file(tensors, most_bytes)
-    with file_errors(f"write {out}"):
-        os.makedirs(target, exist_ok=True)
+    with file_errors(f"write {out}"), locked(out if single else os.path.join(out, _INDEX)):
         for found in os.listdir(target):
             if is_ours(found):
                 raise CheckpointError(f"{target} is a checkpoint's folder, which PyTorch reads whole; merge to another")

@@ -1,24 +1,21 @@
 """Reading boxes of stored tensors, and checking the blocks that they lie in."""
 
-import functools
-import itertools
 import math
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from shardparam.base import threads
-from shardparam.base.errors import CheckpointError
+from shardparam.checkpoint.conversion import Conversion
 from shardparam.checkpoint.safetensors_file import BLOCK_BYTES
 from shardparam.checkpoint.stored_file import StoredFile
-from shardparam.layout.boxes import Box, Shape, chunks, overlaps, part, shape_of
+from shardparam.layout.boxes import Box, chunks, overlaps, part, shape_of, shifted
 
-_READ_BYTES = 8 << 20  # the most that one read spans, and about what stays mapped behind it
-RUN_BLOCKS = 2  # checked in one go; longer runs shared a load less evenly
-_MAPPED_PER_FAULT = 64 << 10  # by Linux
+_READ_BYTES = 4 << 20  # the most that one read spans
 _MOST_THREADS = 4
+Item = TypeVar("Item")
+Block = tuple[StoredFile, int]
 
 
 class Piece(NamedTuple):
@@ -26,111 +23,80 @@ class Piece(NamedTuple):
 
     file: StoredFile
     start: int
-    shape: Shape
-    dtype: np.dtype
+    box: Box
 
 
 class Read(NamedTuple):
-    """Bytes of a file, which hold the values for `target` at these strides."""
+    """Bytes of a file, which hold `box` of a tensor at these strides. They are converted into `target`."""
 
     file: StoredFile
     span: range
-    dtype: np.dtype
     strides: tuple[int, ...]
+    box: Box
     target: np.ndarray
-    cached: bool  # the target is new or scratch memory, whose lines are in the cache when they are written
+    conversion: Conversion
 
-    def run(self, descriptor: int) -> None:
-        file, span, dtype, strides, target, cached = self
-        alike = target.dtype == dtype
-        if not file.sums and alike and target.flags.c_contiguous and target.nbytes == len(span):
-            rest = target.reshape(-1).view(np.uint8).data  # for bytes that are needed once, mapping costs more
-            while len(rest):
-                if not (count := os.preadv(descriptor, [rest], span.stop - len(rest))):
-                    raise CheckpointError(f"{file.path} was cut short while it was read")
-                rest = rest[count:]
-            return
-        if not file.sums:  # else a check on this host has just fetched them
-            file.fetch(span)
-        source = np.ndarray(target.shape, dtype, file.bytes, span.start, strides)
-        if alike and not cached and target.nbytes >> 16:
-            from shardparam.kernels.streaming import stream
-
-            if len(span) > target.nbytes:  # the CPU fetches no rows ahead from pages that have yet to be mapped
-                file.bytes[span.start : span.stop : _MAPPED_PER_FAULT].copy()
-            stream(target, source)
+    def run(self, room: np.ndarray) -> None:
+        target = self.target
+        if self.conversion.is_copy and target.flags.c_contiguous and target.nbytes == len(self.span):
+            self.file.read_into(target.reshape(-1).view(np.uint8).data, self.span.start)
         else:
-            np.copyto(target, source, casting="unsafe")
+            np.copyto(target, self.values(room), casting="unsafe")
+
+    def values(self, room: np.ndarray) -> np.ndarray:
+        """What would be written to `target`, which can hold it. It may lie in `room`."""
+        self.file.read_into(room[: len(self.span)].data, self.span.start)
+        stored = np.ndarray(self.target.shape, self.conversion.source, room, 0, self.strides)
+        return self.conversion.checked(stored, self.box)
 
 
-def _read(piece: Piece, region: Box, target: np.ndarray, cached: bool) -> Read:
+def _read(piece: Piece, region: Box, target: np.ndarray, conversion: Conversion) -> Read:
     first = last = piece.start
-    strides = [piece.dtype.itemsize]
-    for size, side in zip(reversed(piece.shape), reversed(region)):
+    itemsize = conversion.source.itemsize
+    strides = [itemsize]
+    for size, side in zip(reversed(shape_of(piece.box)), reversed(region)):
         first, last = first + side.start * strides[0], last + (side.stop - 1) * strides[0]
         strides.insert(0, size * strides[0])
-    return Read(piece.file, range(first, last + piece.dtype.itemsize), piece.dtype, tuple(strides[1:]), target, cached)
+    span = range(first, last + itemsize)
+    return Read(piece.file, span, tuple(strides[1:]), shifted(region, piece.box), target, conversion)
 
 
-def plan_reads(pieces: list[tuple[Piece, Box]], box: Box, out: np.ndarray, cached: bool) -> Iterator[Read]:
+def plan_reads(pieces: list[Piece], box: Box, out: np.ndarray, conversion: Conversion) -> Iterator[Read]:
     """The reads that fill `out` with `box` of a tensor."""
-    for piece, place, region in overlaps(box, pieces):
-        limit, target = _READ_BYTES // piece.dtype.itemsize, part(out, place)
-        if math.prod(piece.shape) <= limit:
-            yield _read(piece, region, target, cached)
+    limit = _READ_BYTES // conversion.source.itemsize
+    for piece, place, region in overlaps(box, ((piece, piece.box) for piece in pieces)):
+        target, shape = part(out, place), shape_of(piece.box)
+        if math.prod(shape) <= limit:
+            yield _read(piece, region, target, conversion)
             continue
         start = piece.start
-        for stretch in chunks(piece.shape, limit):
-            shape = shape_of(stretch)
+        for stretch in chunks(shape, limit):
             for _, in_region, in_stretch in overlaps(region, [(None, stretch)]):
-                yield _read(Piece(piece.file, start, shape, piece.dtype), in_stretch, part(target, in_region), cached)
-            start += math.prod(shape) * piece.dtype.itemsize
+                smaller = Piece(piece.file, start, shifted(stretch, piece.box))
+                yield _read(smaller, in_stretch, part(target, in_region), conversion)
+            start += math.prod(shape_of(stretch)) * conversion.source.itemsize
 
 
-def _in_order(items: list[Any], work: Callable[[Any, int], object], keep: bool, first: int, last: int) -> None:
-    for file, its_items in itertools.groupby(items[first:last], lambda item: item[0]):
-        with file.opened() as descriptor:
-            low, high = file.size, 0
-            for item in (listed := list(its_items)):
-                work(item, descriptor)
-                low, high = min(low, item[1].start), max(high, item[1].stop)
-                if not keep and (high - low >= _READ_BYTES or item is listed[-1]):
-                    # A check, or the system, may have mapped pages before the first byte that was asked for.
-                    file.release(range(max(0, low - 2 * BLOCK_BYTES), high))
-                    low, high = file.size, 0
+def _each(items: list[Item], work: Callable[[Item, np.ndarray], object], sizes: list[int]) -> None:
+    """Call `work(item, room)` on a few threads, where `room` has the largest of the items' `sizes` in bytes."""
+
+    def some(first: int, last: int) -> None:
+        room = np.empty(max(sizes[first:last], default=0), np.uint8)
+        for item in items[first:last]:
+            work(item, room)
+
+    threads.spread(some, 0, len(items), sum(sizes) // 32, _MOST_THREADS)
 
 
-def _each(items: list[Any], work: Callable[[Any, int], object], keep: bool, begin: float = 0) -> None:
-    """Call `work(item, descriptor)` for items that start with a file and a span, in the order of the files.
-
-    Unless they are to `keep` them, the pages that have been passed are released.
-    """
-    items.sort(key=lambda item: (item[0].path, item[1].start))
-    turn = int(begin * len(items))
-    for stretch in (items[turn:], items[:turn]):
-        nbytes = sum(len(item[1]) for item in stretch)
-        threads.spread(functools.partial(_in_order, stretch, work, keep), 0, len(stretch), nbytes // 32, _MOST_THREADS)
+def check_blocks(blocks: list[Block]) -> None:
+    _each(blocks, lambda block, room: block[0].read_block(block[1], room.data), [BLOCK_BYTES] * len(blocks))
 
 
-def check_blocks(blocks: Mapping[StoredFile, Iterable[int]], keep: bool = False) -> None:
-    """With `keep`, their pages stay mapped for the reads that follow: mapping costs as much as checking and copying."""
-    runs: list[tuple[StoredFile, range]] = []
-    for file, numbers in blocks.items():
-        for _, run in itertools.groupby(enumerate(numbers), lambda x: (x[1] - x[0], x[1] // RUN_BLOCKS)):
-            neighbours = [block for _, block in run]
-            runs.append((file, file.span_of(range(neighbours[0], neighbours[-1] + 1))))
-    _each(runs, lambda run, _: run[0].check(run[1]), keep)
-
-
-def run_reads(reads: list[Read], check: bool, begin: float = 0) -> None:
-    """With `check`, each read's blocks are checked first; without, `check_blocks` has just seen to that.
+def run_reads(reads: list[Read], begin: float = 0, trial: bool = False) -> None:
+    """Run them in the files' order. A `trial` raises what they would, and writes nothing.
 
     Ranks that `begin` at different fractions of the way do not contend for the same files and pages.
     """
-
-    def work(read: Read, descriptor: int) -> None:
-        if check:
-            read.file.check(read.span)
-        read.run(descriptor)
-
-    _each(reads, work, False, begin)
+    reads, turn = sorted(reads, key=lambda read: (read.file.path, read.span.start)), int(begin * len(reads))
+    reads = reads[turn:] + reads[:turn]
+    _each(reads, Read.values if trial else Read.run, [len(read.span) for read in reads])

@@ -1,12 +1,13 @@
-"""One safetensors file: its header, read through the library, and a streaming writer with checksums.
+"""One safetensors file: its header, and a streaming writer with checksums.
 
-The library writes only whole arrays from memory, and its sliced reads are slow, so the bytes are ours to move.
+The library writes only whole arrays from memory, maps the files that it reads, and refuses a header above 100 MB,
+which 100,000 parameters with their optimizer's state reach. So the format is read and written here.
 """
 
 import json
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,22 +18,47 @@ from shardparam.base.errors import CheckpointError
 from shardparam.layout.boxes import Shape
 
 BLOCK_BYTES = 1 << 20
+LARGEST_HEADER = 1 << 30
 SHARDING_KEY = "DCP_SHARDING_INFO"  # PyTorch's record of where each piece lies in its tensor
 
-_CODES = {f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
-_CODES |= {"float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64", "bool": "BOOL"}
-_CODES |= {"complex64": "C64", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
-_DTYPES = {code: name for name, code in _CODES.items()}
+# By the format's code: the dtype's name and its bits. NumPy holds none that is narrower than a byte.
+_TYPES = {f"{kind[0].upper()}{bits}": (f"{kind}{bits}", bits) for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+_TYPES |= {f"F{bits}": (f"float{bits}", bits) for bits in (4, 16, 32, 64)}
+_TYPES |= {"BF16": ("bfloat16", 16), "BOOL": ("bool", 8), "C64": ("complex64", 64)}
+_TYPES |= {f"F8_{kind.upper()}": (f"float8_{kind}", 8) for kind in ("e5m2", "e4m3fnuz", "e5m2fnuz")}
+_TYPES |= {"F8_E4M3": ("float8_e4m3fn", 8), "F8_E8M0": ("float8_e8m0fnu", 8)}
+_TYPES |= {f"F6_{kind.upper()}": (f"float6_{kind}", 6) for kind in ("e2m3", "e3m2")}
+_CODES = {name: code for code, (name, _) in _TYPES.items()}
 
 
 class Entry(NamedTuple):
+    """A tensor in a header. It keeps the code, so that listing a file needs no ml_dtypes, which is slow to import."""
+
     name: str
-    dtype: np.dtype
+    code: str
     shape: Shape
+
+    @classmethod
+    def of(cls, name: str, dtype: np.dtype, shape: Shape) -> "Entry":
+        return cls(name, _CODES[NAMES[dtype]], shape)
+
+    @property
+    def dtype_name(self) -> str:
+        return _TYPES[self.code][0]
+
+    @property
+    def bits(self) -> int:
+        return _TYPES[self.code][1]
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return math.prod(self.shape) * self.bits // 8
+
+    @property
+    def dtype(self) -> np.dtype:
+        if self.bits < 8:
+            raise CheckpointError(f"{self.name!r} has the packed dtype {self.code}, which NumPy cannot hold")
+        return named(self.dtype_name)
 
 
 class Checksums(NamedTuple):
@@ -48,73 +74,87 @@ def is_absurd(shape: Shape) -> bool:
     return len(shape) > 32 or math.prod(filter(None, shape)) >= 1 << 58
 
 
-def _dtype(code: str, listing: bool) -> np.dtype:
-    """For a `listing`, whose values nobody reads, a bfloat16 is only two named bytes: ml_dtypes is slow to import."""
-    return np.dtype([("bfloat16", "V2")]) if listing and code == "BF16" else named(_DTYPES[code])
+def header_length(first_bytes: bytes, file_size: int) -> int:
+    """From a file's first nine bytes, where its data starts. Raises `ValueError` with what is wrong."""
+    length = int.from_bytes(first_bytes[:8], "little")
+    if first_bytes[8:] != b"{" or 8 + length > file_size:
+        raise ValueError("it does not begin with a header")
+    if length > LARGEST_HEADER:
+        raise ValueError(f"its header is above the limit of {LARGEST_HEADER >> 20} MiB")
+    return 8 + length
 
 
-def dtype_name(dtype: np.dtype) -> str:
-    return dtype.names[0] if dtype.names else NAMES.get(dtype) or dtype.name
-
-
-def read_header(path: str, listing: bool) -> tuple[list[Entry], dict[str, str]]:
-    """The tensors in the order of their bytes, and the metadata. The library has checked that they tile the file."""
-    from safetensors import SafetensorError, safe_open
-
+def _placed_entry(name: str, record: Any) -> tuple[int, int, Entry]:
     try:
-        with safe_open(path, "numpy") as file:
-            found = [(name, file.get_slice(name)) for name in file.offset_keys()]
-            described = [(name, tensor.get_dtype(), tuple(tensor.get_shape())) for name, tensor in found]
-            metadata = file.metadata() or {}
-    except SafetensorError as error:
-        raise CheckpointError(
-            f"{path} is not a whole safetensors file ({error}); if it is a cut download "
-            "or a Git LFS pointer, fetch it again"
-        ) from None
-    for name, code, shape in described:
-        if code not in _DTYPES:
-            raise CheckpointError(f"{path}: {name!r} has the dtype {code}, which NumPy cannot hold")
-        if is_absurd(shape):
-            raise CheckpointError(f"{path}: {name!r} has the absurd shape {shape}")
-    dtypes = {code: _dtype(code, listing) for code in {code for _, code, _ in described}}
-    return [Entry(name, dtypes[code], shape) for name, code, shape in described], metadata
+        (start, stop), entry = record["data_offsets"], Entry(name, record["dtype"], tuple(record["shape"]))
+        numbers = (start, stop, *entry.shape)
+        sound = type(record["shape"]) is list and set(map(type, numbers)) == {int} and min(numbers) >= 0
+        if sound and not is_absurd(entry.shape) and 8 * (stop - start) == math.prod(entry.shape) * entry.bits:
+            return start, stop, entry
+    except (LookupError, TypeError, ValueError):
+        pass
+    raise ValueError(f"the dtype, shape or offsets of {name!r} are wrong: {str(record)[:200]}")
+
+
+def parse_header(head: bytes, file_size: int) -> tuple[list[Entry], dict[str, str]]:
+    """The tensors in the order of their bytes, and the metadata. Raises `ValueError` unless they tile the file."""
+    records = json.loads(head[8:].decode())
+    metadata = records.pop("__metadata__", None) or {}
+    if type(metadata) is not dict or not all(type(value) is str for value in metadata.values()):
+        raise ValueError("its metadata is not text")
+    entries, reached = [], 0
+    for start, stop, entry in sorted(map(_placed_entry, records, records.values())):
+        if start != reached:
+            raise ValueError(f"{entry.name!r} overlaps the tensor before it, or leaves a gap")
+        entries.append(entry)
+        reached = stop
+    if len(head) + reached != file_size:
+        raise ValueError(f"it has {file_size} bytes, but its header describes {len(head) + reached}")
+    return entries, metadata
 
 
 def in_file_order(entries: Iterable[Entry]) -> list[Entry]:
     """Widest dtype first, which aligns every tensor without padding."""
-    return sorted(entries, key=lambda entry: -entry.dtype.itemsize)
+    return sorted(entries, key=lambda entry: -entry.bits)
 
 
-def write_file(path: str, entries: list[Entry], metadata: dict[str, str], arrays: Iterable[np.ndarray]) -> Checksums:
-    """Durably write a new file. `arrays` are contiguous, and together hold the entries' bytes in order."""
+def _head(entries: list[Entry], metadata: dict[str, str]) -> bytes:
     header: dict[str, Any] = {"__metadata__": metadata}
     total = 0
     for entry in entries:
         if entry.name in header:
             raise CheckpointError(f"cannot store a tensor under the name {entry.name!r}, which is taken; rename it")
-        header[entry.name] = {
-            "dtype": _CODES[dtype_name(entry.dtype)],
-            "shape": entry.shape,
-            "data_offsets": (total, total := total + entry.nbytes),
-        }
+        offsets = (total, total := total + entry.nbytes)
+        header[entry.name] = {"dtype": entry.code, "shape": entry.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
-    head = len(text).to_bytes(8, "little") + text
-    blocks, hasher, room = [], xxhash.xxh3_64(), BLOCK_BYTES
+    return len(text).to_bytes(8, "little") + text
+
+
+def hashed(arrays: Iterable[np.ndarray], sums: list[str]) -> Iterator[memoryview]:
+    """The bytes of contiguous arrays, at most a block at a time. Each block's checksum is appended to `sums`."""
+    hasher, room = xxhash.xxh3_64(), BLOCK_BYTES
+    for array in arrays:
+        rest = array.reshape(-1).view(np.uint8).data
+        while len(rest):
+            now, rest = rest[:room], rest[room:]
+            hasher.update(now)  # which also brings the bytes into the cache for whoever takes them
+            yield now
+            room -= len(now)
+            if not room:
+                sums.append(hasher.hexdigest())
+                hasher, room = xxhash.xxh3_64(), BLOCK_BYTES
+    if room < BLOCK_BYTES:
+        sums.append(hasher.hexdigest())
+
+
+def write_file(path: str, entries: list[Entry], metadata: dict[str, str], arrays: Iterable[np.ndarray]) -> Checksums:
+    """Durably write a new file. `arrays` are contiguous, and together hold the entries' bytes in order."""
+    head, blocks = _head(entries, metadata), list[str]()
     with open(path, "xb", buffering=1 << 16) as file:
         file.write(head)
-        for array in arrays:
-            rest = array.reshape(-1).view(np.uint8).data
-            while len(rest):
-                now, rest = rest[:room], rest[room:]
-                hasher.update(now)  # which also brings the block into the cache for the write
-                file.write(now)
-                room -= len(now)
-                if not room:
-                    blocks.append(hasher.hexdigest())
-                    hasher, room = xxhash.xxh3_64(), BLOCK_BYTES
-        if room < BLOCK_BYTES:
-            blocks.append(hasher.hexdigest())
+        for stretch in hashed(arrays, blocks):
+            file.write(stretch)
         file.flush()
         os.fsync(file.fileno())
-    return Checksums(len(head) + total, xxhash.xxh3_64_hexdigest(head), blocks)
+    return Checksums(len(head) + sum(entry.nbytes for entry in entries), xxhash.xxh3_64_hexdigest(head), blocks)

@@ -1,5 +1,6 @@
 """`save`: each rank writes one file, and rank 0 commits them."""
 
+import contextlib
 import json
 import os
 from collections.abc import Iterator
@@ -10,10 +11,23 @@ import numpy as np
 from shardparam.base.errors import CheckpointError, WrongTypeError
 from shardparam.checkpoint import folder, manifest
 from shardparam.checkpoint.contents import Contents, layout_record
-from shardparam.checkpoint.safetensors_file import SHARDING_KEY, Checksums, Entry, in_file_order, write_file
+from shardparam.checkpoint.locking import locked
+from shardparam.checkpoint.pinned_file import pin_file
+from shardparam.checkpoint.safetensors_file import (
+    BLOCK_BYTES,
+    SHARDING_KEY,
+    Checksums,
+    Entry,
+    hashed,
+    in_file_order,
+    write_file,
+)
+from shardparam.checkpoint.stored_file import RecentBlocks, StoredFile
 from shardparam.layout.boxes import Box, overlaps, part, shape_of, whole
 from shardparam.layout.shares import share_layout
-from shardparam.parameters.parameter_tuple import ParameterTuple
+from shardparam.parameters import comparison
+from shardparam.parameters.interim import Use
+from shardparam.parameters.parameter_tuple import ParameterTuple, as_tuple
 from shardparam.parameters.variable import Variable
 
 _LEAST_SHARED_BYTES = 4096  # smaller slices go whole, to each replica in turn
@@ -49,15 +63,52 @@ def _parts(contents: Contents, unshared: set[str]) -> Iterator[tuple[str, _Part]
                 yield key, _Part(v, v.slices, everything)
 
 
+def _copies(arrays: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """The same bytes, a block at a time, in memory that no other thread writes to between checksum and write."""
+    room = np.empty(BLOCK_BYTES, np.uint8)
+    for array in arrays:
+        raw = array.reshape(-1).view(np.uint8)
+        for start in range(0, len(raw), BLOCK_BYTES):
+            block = raw[start : start + BLOCK_BYTES]
+            room[: len(block)] = block
+            yield room[: len(block)]
+
+
+@contextlib.contextmanager
+def _proof() -> Iterator[None]:
+    """Around reading back what was written."""
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"the new checkpoint could not be loaded, so nothing was replaced: {error}") from None
+
+
 def _write_shard(contents: Contents, staging: str, unshared: set[str]) -> Checksums:
     if not os.path.isdir(staging):
         raise CheckpointError(f"cannot see {staging}, which rank 0 has made; {_SHARED_FOLDER}")
     parts = dict(_parts(contents, unshared))
-    entries = in_file_order(Entry(name, p.variable.dtype, shape_of(p.stored)) for name, p in parts.items())
+    entries = in_file_order(Entry.of(name, p.variable.dtype, shape_of(p.stored)) for name, p in parts.items())
     offsets = {name: {"saved_offsets": [side.start for side in p.stored]} for name, p in parts.items()}
     metadata = {"format": "pt", "shardparam": str(manifest.VERSION), SHARDING_KEY: json.dumps(offsets)}
     path = os.path.join(staging, manifest.shard_name(contents.world.rank))
-    return write_file(path, entries, metadata, (parts[entry.name].values() for entry in entries))
+
+    def arrays() -> Iterator[np.ndarray]:
+        return (parts[entry.name].values() for entry in entries)
+
+    if len(contents.world.operation.threads()) == 1:
+        sums = write_file(path, entries, metadata, arrays())
+    else:  # another thread may write to `data` by itself
+        sums, again = write_file(path, entries, metadata, _copies(arrays())), list[str]()
+        for _ in hashed(arrays(), again):
+            pass
+        if again != sums.blocks:
+            raise CheckpointError(
+                "another thread changed the parameters while they were saved, so nothing was replaced; "
+                "save between updates, or update with an optimizer of sp.optim, which waits for a save"
+            )
+    with _proof():
+        StoredFile(path, pin_file(path), sums, RecentBlocks())
+    return sums
 
 
 def _commit(contents: Contents, staging: str, path: str, sums: list[Checksums], extra: Any) -> None:
@@ -72,6 +123,8 @@ def _commit(contents: Contents, staging: str, path: str, sums: list[Checksums], 
         raise CheckpointError(f"the parameter name {name!r} is that of a layerwise copy; rename it")
     state = [name for key in contents.state for name in copies.get(key, [key])]
     manifest.write(staging, manifest.Manifest(len(sums), files, state, layerwise, extra))
+    with _proof():
+        manifest.read(os.path.join(staging, manifest.NAME))
     folder.commit(staging, path)
 
 
@@ -89,28 +142,42 @@ def save(path: Any, params: Any, optimizer: Any = None, extra: Any = None) -> No
 
     `optimizer` is one optimizer or a list, and `extra` is JSON data, of which rank 0's is kept.
     """
-    contents = Contents("save", path, params, optimizer)
-    world, extra = contents.world, _as_json(extra)
+    members = as_tuple(params)._members
+    with members.world.operation:
+        contents = Contents("save", Use.UPDATE if optimizer else Use.READ, path, members, optimizer)
+        extra = _as_json(extra)
+        _write(contents, _settle(contents), extra)
+
+
+def _settle(contents: Contents) -> set[str]:
+    """Collective over the world: agree on what is stored. Returns the names whose replicas may differ."""
     lazy = {key for key, v in contents.variables.items() if not v.is_init and key not in contents.state}
-    # Only replicas that are trained together are known to agree.
-    unshared = {key for key, v in contents.variables.items() if not (v.requires_grad and (v._synced or key in lazy))}
+    untrained = {key for key, v in contents.variables.items() if not v.requires_grad}
     needed = {key for key, v in contents.state.items() if v.is_init or key not in contents.optional}
-    lazy, unshared, needed = world.agree(
-        f"save({contents.path!r})", (lazy, unshared, needed), lambda a, b: [*map(set.union, a, b)], contents.details
+    lazy, untrained, needed = contents.world.agree(
+        f"save({contents.path!r})", (lazy, untrained, needed), lambda a, b: [*map(set.union, a, b)], contents.details
     )
     for key in contents.state.keys() - needed:
         del contents.state[key], contents.variables[key]
     if lazy:
         ParameterTuple(v for key, v in contents.variables.items() if key in lazy).init_data()
-    leads, target = world.rank == 0, os.path.realpath(contents.path)
-    staging = world.agree(
-        "save: the folder", contents.together("preparing", lambda: folder.prepare(target) if leads else "")
-    )
-    try:
+    trained = {key: v for key, v in contents.variables.items() if key not in untrained and key not in contents.state}
+    comparison.compare(contents.world, trained, "save: the replicas")
+    return untrained | contents.state.keys()
+
+
+def _write(contents: Contents, unshared: set[str], extra: Any) -> None:
+    world, target = contents.world, os.path.realpath(contents.path)
+    with contextlib.ExitStack() as stack:
+
+        def prepare() -> str:
+            stack.enter_context(locked(target))
+            staging = folder.prepare(target)
+            stack.callback(folder.discard, staging, target)  # after a commit there is nothing of that name
+            return staging
+
+        leads = world.rank == 0
+        staging = world.agree("save: the folder", contents.together("preparing", lambda: prepare() if leads else ""))
         mine = contents.together("writing", lambda: _write_shard(contents, staging, unshared))
         sums = world.collect("save: the checksums", mine)
         contents.together("committing", lambda: _commit(contents, staging, target, sums, extra) if leads else None)
-    except CheckpointError:
-        if leads:
-            folder.discard(staging, target)
-        raise

@@ -1,14 +1,18 @@
 """`open_checkpoint`: stored tensors as `MetaTensor`s, which can be sliced and transposed before anything is read."""
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from shardparam.base import allocation
-from shardparam.base.dtypes import NAMES, check_cast, float32
+from shardparam.base.casts import check_cast, is_float
+from shardparam.base.dtypes import float32
+from shardparam.base.errors import CheckpointError
 from shardparam.checkpoint.catalog import Tensor, open_catalog
+from shardparam.checkpoint.pinning import file_errors
+from shardparam.checkpoint.quantized import Quantization
 from shardparam.init.initializer import Initializer, Site
 from shardparam.init.meta import MetaTensor, initializer
 from shardparam.layout.boxes import Box, Shape, shape_of, whole
@@ -21,6 +25,8 @@ class _View(Initializer):
     tensor: Tensor
     box: Box
     dims: tuple[int, ...]
+    source: str = ""
+    quantization: Quantization | None = None  # of an 8-bit float, which is read with its scale
     light = False
 
     def __repr__(self) -> str:
@@ -38,7 +44,7 @@ class _View(Initializer):
     def check(self, shape: Shape, dtype: np.dtype) -> None:
         if shape != self.shape:
             raise ValueError(f"the stored {self.tensor.name!r} has shape {self.shape}, not {shape}")
-        check_cast(self.tensor.dtype, dtype, "the dtype")
+        check_cast(self.tensor.entry.dtype, dtype, "the dtype")
 
     def narrowed(self, box: Box) -> Box:
         stored = list(self.box)
@@ -50,7 +56,9 @@ class _View(Initializer):
         out = allocation.zeros(shape_of(box), site.dtype)
         gone = [dim for dim in range(len(self.box)) if dim not in self.dims]
         as_stored = out.reshape(out.shape + (1,) * len(gone)).transpose(np.argsort([*self.dims, *gone]))
-        self.tensor.read(self.narrowed(box), as_stored)
+        with file_errors(f"read {self.tensor.name!r}"):
+            scale = self.quantization.scale(self.tensor, site.dtype) if self.quantization else None
+        self.tensor.read(self.narrowed(box), as_stored, scale)
         return out
 
 
@@ -61,7 +69,7 @@ class StoredTensor(MetaTensor):
     _FIX = "call read() on it, or init_data() on a parameter made from it"
 
     def _with(self, box: Box, dims: tuple[int, ...]) -> "StoredTensor":
-        view = _View(self.init.tensor, box, dims)
+        view = replace(self.init, box=box, dims=dims)
         return StoredTensor(view, view.shape, self.dtype)
 
     def __getitem__(self, key: Any) -> "StoredTensor":  # type: ignore[override]
@@ -104,13 +112,19 @@ class StoredTensor(MetaTensor):
 
 
 def open_checkpoint(path: Any) -> dict[str, StoredTensor]:
-    """Each stored tensor by name. The files stay open, so a later save cannot change what they read.
+    """Each stored tensor by name. The files are held, so a later save cannot change what they read.
 
-    8-bit floats, which a parameter cannot hold, appear as float32.
+    8-bit floats, which a parameter cannot hold, appear as float32, multiplied by their scale, which is then left out.
     """
-    stored = {}
-    for name, tensor in open_catalog(path, pinned=True).tensors.items():
-        view = _View(tensor, whole(tensor.shape), tuple(range(len(tensor.shape))))
-        narrow = tensor.dtype not in NAMES and tensor.dtype.itemsize == 1
-        stored[name] = StoredTensor(view, tensor.shape, float32 if narrow else tensor.dtype)
-    return stored
+    catalog = open_catalog(path)
+    if catalog.tensors and all(tensor.entry.bits < 8 for tensor in catalog.tensors.values()):
+        raise CheckpointError(f"{catalog.path} holds only packed dtypes, which NumPy cannot")
+    stored, source, quantization, applied = {}, catalog.fingerprint(), Quantization(catalog), set()
+    for name, tensor in catalog.tensors.items():
+        narrow = tensor.entry.bits < 8 or (tensor.entry.bits == 8 and is_float(tensor.entry.dtype))
+        dims = tuple(range(len(tensor.shape)))
+        view = _View(tensor, whole(tensor.shape), dims, source, quantization if narrow else None)
+        stored[name] = StoredTensor(view, tensor.shape, float32 if narrow else tensor.entry.dtype)
+        if narrow and tensor.entry.bits == 8:
+            applied.update(quantization.companions(tensor))
+    return {name: tensor for name, tensor in stored.items() if name not in applied}

@@ -1,49 +1,53 @@
-"""A safetensors file that is being read: its header, its mapped bytes, and the blocks still to be checked."""
+"""A safetensors file that is being read. Bytes are checked after they are copied, so none can change between."""
 
-import contextlib
-import errno
 import functools
-import mmap
-import os
-import stat
-import weakref
-from collections.abc import Iterator
+from collections import OrderedDict
 from typing import NoReturn
 
 import numpy as np
 import xxhash
 
-from shardparam.base import pages
-from shardparam.base.dtypes import address
 from shardparam.base.errors import CheckpointError
-from shardparam.checkpoint.safetensors_file import BLOCK_BYTES, Checksums, read_header
+from shardparam.checkpoint.pinned_file import PinnedFile
+from shardparam.checkpoint.safetensors_file import BLOCK_BYTES, Checksums, Entry, header_length, parse_header
 
+_KEPT_BLOCKS = 4
+_SAMPLES, _SAMPLE_BYTES = 16, 256
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pdparams")
 
-def _identity(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
+# The checked blocks of which only a part was needed last, by file and number: small neighbours share them.
+RecentBlocks = OrderedDict[tuple[str, int], memoryview]
 
 
 class StoredFile:
-    """If `pinned`, it stays open, so that replacing its path changes nothing."""
-
-    def __init__(self, path: str, sums: Checksums | None, pinned: bool, listing: bool) -> None:
-        status = os.stat(path)
-        if not stat.S_ISREG(status.st_mode):
-            raise CheckpointError(f"{path} is not a regular file")
-        self.path, self.size, self.sums, self._identity = path, status.st_size, sums, _identity(status)
+    def __init__(self, path: str, pinned: PinnedFile, sums: Checksums | None, recent: RecentBlocks) -> None:
+        self.path, self.pinned, self.size, self.sums, self._recent = path, pinned, pinned.size, sums, recent
         if sums and sums.size != self.size:
             raise CheckpointError(f"{path} is damaged: it has {self.size} bytes, but {sums.size} were written")
-        self.entries, self.metadata = read_header(path, listing)
-        self.data_start = self.size - sum(entry.nbytes for entry in self.entries)
-        self.unchecked = set(range(-(-(self.size - self.data_start) // BLOCK_BYTES)) if sums else ())  # blocks
-        self._pinned: int | None = None
-        with self.opened() as descriptor:
-            head = os.pread(descriptor, self.data_start, 0)
-            if sums and (xxhash.xxh3_64_hexdigest(head) != sums.header or len(sums.blocks) != len(self.unchecked)):
-                raise CheckpointError(f"{path} is damaged: its header does not match its checksum")
-            if pinned:
-                self._pinned = os.dup(descriptor)
-                weakref.finalize(self, os.close, self._pinned)
+        try:
+            self.entries, self.metadata = self._read_header()
+        except (ValueError, RecursionError) as error:
+            raise self._unreadable(error) from None
+
+    def _read_header(self) -> tuple[list[Entry], dict[str, str]]:
+        self.data_start = header_length(self._raw(0, min(9, self.size)), self.size)
+        head = self._raw(0, self.data_start)
+        self._header_sum = xxhash.xxh3_64_hexdigest(head)
+        # Only a file with checksums has blocks.
+        self.blocks = self.blocks_of(range(self.data_start, self.size))
+        if self.sums and (self._header_sum, len(self.blocks)) != (self.sums.header, len(self.sums.blocks)):
+            raise ValueError("its header does not match its checksum")
+        return parse_header(head, self.size)
+
+    def _unreadable(self, cause: Exception) -> CheckpointError:
+        if self.sums:
+            return CheckpointError(f"{self.path} is damaged: {cause}")
+        if self.path.endswith(_PICKLES):
+            return CheckpointError(f"{self.path} is no safetensors file, and pickles are never read; convert it first")
+        return CheckpointError(
+            f"{self.path} is not a whole safetensors file ({cause}); if it is a cut download or a Git LFS pointer, "
+            "fetch it again"
+        )
 
     def __deepcopy__(self, memo: object) -> "StoredFile":
         return self
@@ -51,51 +55,60 @@ class StoredFile:
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"a tensor stored in {self.path} cannot be pickled; read() it, or open the checkpoint there")
 
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[int]:
-        """A descriptor of the file, which is known to be as it was."""
-        descriptor = os.open(self.path, os.O_RDONLY) if self._pinned is None else os.dup(self._pinned)
-        try:
-            if _identity(os.fstat(descriptor)) != self._identity:
-                raise CheckpointError(f"{self.path} has changed since it was opened; open it again")
-            yield descriptor
-        finally:
-            os.close(descriptor)
-
     @functools.cached_property
-    def bytes(self) -> np.ndarray:
-        with self.opened() as descriptor:
-            at = pages.map_pages(self.size, descriptor)
-        pages.advise(at, self.size, mmap.MADV_SEQUENTIAL)  # read far ahead, and keep no record of each page's use
-        return np.asarray(pages.Pages(at, self.size, read_only=True))
+    def sample(self) -> str:
+        """Tells a file without checksums from most others, and not from its copy on another host."""
+        step = max(_SAMPLE_BYTES, (self.size - self.data_start) // _SAMPLES)
+        spots = (self._raw(at, min(_SAMPLE_BYTES, self.size - at)) for at in range(self.data_start, self.size, step))
+        return self._header_sum + xxhash.xxh3_64_hexdigest(b"".join(spots))
 
-    def fetch(self, span: range) -> None:
-        """Bring bytes into memory. Here a failed read is an error; on touching a missing page it would be a SIGBUS."""
-        if pages.advise(address(self.bytes) + span.start, len(span), pages.POPULATE) in (errno.EFAULT, errno.EIO):
-            raise CheckpointError(f"{self.path} was cut short while it was read, or its disk has failed")
-
-    def release(self, span: range) -> None:
-        """Unmap pages, which otherwise count as this process's. They stay in the system's cache."""
-        if "bytes" in self.__dict__:
-            pages.advise(address(self.bytes) + span.start, len(span), mmap.MADV_DONTNEED)
-
-    def span_of(self, blocks: range) -> range:
-        start, stop = (self.data_start + block * BLOCK_BYTES for block in (blocks.start, blocks.stop))
-        return range(start, min(stop, self.size))
+    def span_of(self, block: int) -> range:
+        start = self.data_start + block * BLOCK_BYTES
+        return range(start, min(start + BLOCK_BYTES, self.size))
 
     def blocks_of(self, span: range) -> range:
+        if self.sums is None:
+            return range(0)
         return range((span.start - self.data_start) // BLOCK_BYTES, -(-(span.stop - self.data_start) // BLOCK_BYTES))
 
-    def check(self, span: range) -> None:
-        """In a file with checksums: fetch bytes, and compare the blocks that they lie in, each once."""
+    def read_into(self, out: memoryview, start: int) -> None:
+        """Fill `out` with the bytes from `start` on, which are those that the file had when it was opened."""
         if self.sums is None:
+            if not self.pinned.read_into(out, start) or self.pinned.was_overwritten():
+                raise self._changed()
             return
-        blocks = [block for block in self.blocks_of(span) if block in self.unchecked]
-        self.fetch(self.span_of(self.blocks_of(span)) if blocks else span)
-        for block in blocks:
-            its = self.span_of(range(block, block + 1))
-            if xxhash.xxh3_64_hexdigest(self.bytes[its.start : its.stop].data) != self.sums.blocks[block]:
-                raise CheckpointError(
-                    f"{self.path} is damaged: bytes {its.start} to {its.stop} do not match their checksum"
-                )
-            self.unchecked.discard(block)
+        for block in self.blocks_of(range(start, start + len(out))):
+            its = self.span_of(block)
+            first, last = max(start, its.start), min(start + len(out), its.stop)
+            if last - first == len(its):
+                self.read_block(block, out[first - start : last - start])
+            else:
+                out[first - start : last - start] = self._kept_block(block)[first - its.start : last - its.start]
+
+    def read_block(self, block: int, room: memoryview) -> memoryview:
+        """Read a block to the start of `room`, and compare it with its checksum."""
+        assert self.sums
+        span = self.span_of(block)
+        out = room[: len(span)]
+        if self.pinned.read_into(out, span.start) and xxhash.xxh3_64_hexdigest(out) == self.sums.blocks[block]:
+            return out
+        if self.pinned.was_overwritten():
+            raise self._changed()
+        raise CheckpointError(f"{self.path} is damaged: bytes {span.start} to {span.stop} do not match their checksum")
+
+    def _kept_block(self, block: int) -> memoryview:
+        key = (self.path, block)
+        found = self._recent.pop(key, None) or self.read_block(block, np.empty(len(self.span_of(block)), np.uint8).data)
+        self._recent[key] = found
+        if len(self._recent) > _KEPT_BLOCKS:
+            self._recent.popitem(last=False)
+        return found
+
+    def _raw(self, start: int, count: int) -> bytes:
+        out = bytearray(count)
+        if not self.pinned.read_into(memoryview(out), start):
+            raise self._changed()
+        return bytes(out)
+
+    def _changed(self) -> CheckpointError:
+        return CheckpointError(f"{self.path} has changed since it was opened: something writes to it in place")

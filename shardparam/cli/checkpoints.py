@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator
 from shardparam.base.errors import CheckpointError
 from shardparam.base.text import counted, size_text, table
 from shardparam.checkpoint import manifest, merging
-from shardparam.checkpoint.catalog import as_path, file_errors, open_catalog
+from shardparam.checkpoint.catalog import open_catalog
+from shardparam.checkpoint.pinning import as_path, file_errors
 from shardparam.checkpoint.reading import check_blocks
-from shardparam.checkpoint.safetensors_file import BLOCK_BYTES, dtype_name
+from shardparam.checkpoint.safetensors_file import BLOCK_BYTES
 
 
 @contextlib.contextmanager
@@ -31,14 +32,14 @@ def _progress(label: str, total: int) -> Iterator[Callable[[int], object]]:
 
 
 def inspect(args: argparse.Namespace) -> int:
-    catalog = open_catalog(args.path, listing=True)
+    catalog = open_catalog(args.path)
     record, tensors = catalog.manifest, [catalog.tensors[name] for name in sorted(catalog.tensors)]
     total = sum(tensor.entry.nbytes for tensor in tensors)
     if args.json:
         state = set(record.state if record else ())
         described = {
             t.name: {
-                "dtype": dtype_name(t.dtype),
+                "dtype": t.entry.dtype_name,
                 "shape": t.shape,
                 "bytes": t.entry.nbytes,
                 "pieces": len(t.pieces),
@@ -52,7 +53,7 @@ def inspect(args: argparse.Namespace) -> int:
             json.dumps({"path": catalog.path, **ours, "files": files, "bytes": total, "tensors": described}, indent=2)
         )
         return 0
-    rows = [[t.name, dtype_name(t.dtype), str(t.shape), str(len(t.pieces)), size_text(t.entry.nbytes)] for t in tensors]
+    rows = [[t.name, t.entry.dtype_name, str(t.shape), str(len(t.pieces)), size_text(t.entry.nbytes)] for t in tensors]
     print(table([["name", "dtype", "shape", "pieces", "size"], *rows], right=2))
     values, files_text = sum(math.prod(tensor.shape) for tensor in tensors), counted(len(catalog.files), "file")
     print(f"{counted(len(rows), 'tensor')}, {values:,} values, {size_text(total)} in {files_text}")
@@ -63,15 +64,15 @@ def inspect(args: argparse.Namespace) -> int:
 
 
 def verify(args: argparse.Namespace) -> int:
-    catalog, problems = open_catalog(args.path, listing=True), []
+    catalog, problems = open_catalog(args.path), []
     total = sum(file.size - file.data_start for file in catalog.files)
     with _progress("verifying", total) as advance:
         for file in catalog.files:
             try:
                 with file_errors(f"read {file.path}"):
-                    blocks = sorted(file.unchecked)
+                    blocks = [(file, block) for block in file.blocks]
                     for first in range(0, len(blocks), 64):
-                        check_blocks({file: blocks[first : first + 64]})
+                        check_blocks(blocks[first : first + 64])
                         advance(len(blocks[first : first + 64]) * BLOCK_BYTES)
             except CheckpointError as error:
                 problems.append(str(error))

@@ -7,9 +7,8 @@ import sys
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
-def share_cores() -> None:
-    """Give each rank on this host an equal number of threads, unless the user has set any."""
-    neighbours = int(os.environ.get("MPI_LOCALNRANKS") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or 1)
+def share_cores(neighbours: int) -> None:
+    """Give each of so many ranks on this host an equal number of threads, unless the user has set any."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     given = [os.environ[name] for name in THREAD_VARIABLES if name in os.environ]
     for name in THREAD_VARIABLES:
@@ -17,7 +16,7 @@ def share_cores() -> None:
 
 
 def main() -> None:
-    share_cores()
+    share_cores(int(os.environ.get("MPI_LOCALNRANKS") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or 1))
     from shardparam.cli.script import load_script
     from shardparam.comm import job
 
@@ -30,7 +29,7 @@ def main() -> None:
     except SystemExit as exit:
         code = exit.code
         if code and job.is_guarded():
-            job.abort(f"exited with {code!r}", code if isinstance(code, int) and code % 256 else 1, lambda: None)
+            job.abort(f"exited with {code!r}", code if isinstance(code, int) and code % 256 else 1)
         raise
 
 

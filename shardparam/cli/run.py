@@ -8,11 +8,13 @@ import random
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
 
 import numpy as np
 
-from shardparam.base import threads
+from shardparam.base import ambient, threads
 from shardparam.cli import installation
+from shardparam.cli.rank import share_cores
 from shardparam.cli.script import load_script
 from shardparam.comm import launcher
 from shardparam.comm.process_state import ProcessState
@@ -40,9 +42,17 @@ def _is_the_users(folder: str, module: ModuleType) -> bool:
 def _simulated(ranks: int, words: list[str], module: bool) -> int:
     import threadpoolctl
 
-    from shardparam.cli.rank import THREAD_VARIABLES
+    # BLAS rounds differently on another number of threads, so each rank gets what it would get under MPI. The
+    # variables reach the libraries that the script loads, and threadpoolctl the one that NumPy has loaded.
+    share_cores(ranks)
+    wanted = os.environ["OPENBLAS_NUM_THREADS"].partition(",")[0]
+    limit = min(int(wanted), len(threads.cores())) if wanted.isdecimal() and int(wanted) else None
+    execute, process, leave = load_script(words, module), os.getpid(), os._exit
 
-    execute = load_script(words, module)
+    def exit_rank(status: int) -> NoReturn:
+        (sys.exit if os.getpid() == process and ambient.current().sealed else leave)(status)
+
+    os._exit = exit_rank  # type: ignore[assignment]
 
     def rank() -> None:
         # Processes that nobody seeds draw different numbers. These do too, but the same ones in every run.
@@ -54,8 +64,6 @@ def _simulated(ranks: int, words: list[str], module: bool) -> int:
             if exit.code:
                 raise _Exit(exit.code) from None
 
-    # BLAS rounds differently on another number of threads, so each rank gets what it would get under MPI.
-    limit = None if any(name in os.environ for name in THREAD_VARIABLES) else max(1, len(threads.cores()) // ranks)
     try:
         with threadpoolctl.threadpool_limits(limit):
             run_ranks(rank, ranks, ProcessState(ranks, functools.partial(_is_the_users, sys.path[0])))

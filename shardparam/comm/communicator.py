@@ -2,13 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from shardparam.base import allocation
-from shardparam.base.dtypes import FLOATS, NAMES, address, as_array, widened
+from shardparam.base.addresses import address, dense
+from shardparam.base.dtypes import FLOATS, NAMES, as_array, widened
 from shardparam.base.errors import check_integer
 from shardparam.comm.group import Group
 from shardparam.comm.plan import Plan, Terms, broadcast_edges, even_edges
@@ -18,6 +19,7 @@ from shardparam.layout.boxes import Shape, along, cut, piece_of
 
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
 _CARRIED_BYTES = 16 << 10  # up to this much in all, the data rides on the call check
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -58,6 +60,25 @@ def _at(array: np.ndarray) -> np.ndarray:
     return np.array([address(array)], np.int64)
 
 
+def _alone(method: Method) -> Method:
+    """Make a method an operation. It is too short to pay for holding back signals, so their handlers are refused."""
+    name = method.__name__
+
+    @functools.wraps(method)
+    def call(self: Group, /, *args: Any, **kwargs: Any) -> Any:
+        owner = self.transport.home.owner
+        with owner.lock:
+            if owner.closed_by:
+                raise owner.refusal()
+            try:
+                owner.closed_by = name
+                return method(self, *args, **kwargs)
+            finally:
+                owner.closed_by = None
+
+    return cast(Method, call)
+
+
 class Communicator(Group):
     """A group of ranks. Each collective takes an array or a number, and returns a new one."""
 
@@ -65,10 +86,12 @@ class Communicator(Group):
         super().__init__(transport, ranks)
         self._plan = functools.lru_cache(maxsize=64)(functools.partial(Plan, self))
 
+    @_alone
     def barrier(self) -> None:
         """Collective over this communicator: return once every rank has called it."""
         self.agree("barrier()")
 
+    @_alone
     def all_reduce(self, x: Any, op: str = "sum") -> Any:
         """Collective over this communicator: the "sum", "mean", "max" or "min" of every rank's `x`, in rank order."""
         array = self._operand(x, op, "all_reduce")
@@ -80,6 +103,7 @@ class Communicator(Group):
         self._reduce(array, op, tuple(even_edges(array.size, self.size)), out, everywhere=True)
         return _like(x, out)
 
+    @_alone
     def reduce_scatter(self, x: Any, dim: int = 0, op: str = "sum") -> np.ndarray:
         """Collective over this communicator: this rank's piece of `all_reduce(x, op)`, cut along `dim`."""
         array = np.atleast_1d(self._operand(x, op, "reduce_scatter"))
@@ -93,12 +117,14 @@ class Communicator(Group):
         self._reduce(end_to_end(array, dim, self.size), op, edges, out, everywhere=False)
         return out
 
+    @_alone
     def all_gather(self, x: Any, dim: int = 0) -> np.ndarray:
         """Collective over this communicator: every rank's `x`, joined along `dim`, in which they may differ."""
         array = np.atleast_1d(as_array(x, "all_gather"))
         dim = _dim(array, dim, "all_gather")
         return self._join(_call("all_gather", array.dtype, array.shape, dim, dim=dim), array, None, dim)
 
+    @_alone
     def all_to_all(self, x: Any, split_dim: int, concat_dim: int) -> np.ndarray:
         """Collective over this communicator: send piece `j` of `x` to rank `j`, and join the arrivals."""
         array = np.atleast_1d(as_array(x, "all_to_all"))
@@ -106,6 +132,7 @@ class Communicator(Group):
         call = _call("all_to_all", array.dtype, array.shape, concat, split_dim=split, concat_dim=concat)
         return self._join(call, array, split, concat)
 
+    @_alone
     def broadcast(self, x: Any, root: int = 0) -> Any:
         """Collective over this communicator: a copy of `root`'s `x`. All pass the same shape and dtype."""
         array = as_array(x, "broadcast")
@@ -136,7 +163,7 @@ class Communicator(Group):
 
     def _reduce(self, array: np.ndarray, op: str, edges: tuple[int, ...], out: np.ndarray, everywhere: bool) -> None:
         """Reduce this rank's share into `out`, which is that share or, for `everywhere`, the whole to be shared."""
-        plan, flat = self._plan(array.dtype, edges), array.ravel()
+        plan, flat = self._plan(array.dtype, edges), dense(array).reshape(-1)
         skipped = 0 if everywhere else edges[self.rank]
         source, target = _at(flat), _at(out) - skipped * out.itemsize
         divisor = float(self.size) if op == "mean" else 1.0

@@ -2,12 +2,14 @@
 
 import itertools
 import operator
+import threading
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import xxhash
 
 from shardparam.base.errors import CollectiveError
+from shardparam.base.ownership import Owner
 from shardparam.base.text import name_ranks
 from shardparam.comm.transport import Transport, user_line
 
@@ -46,6 +48,11 @@ class Group:
     def __deepcopy__(self, memo: Any) -> Self:
         return self
 
+    @property
+    def operation(self) -> Owner:
+        """A context in which this rank's state has no other owner."""
+        return self.transport.home.owner
+
     @classmethod
     def over(cls, transport: Transport, ranks: tuple[int, ...] | None = None) -> Self:
         """The one group of these ranks, or of the whole world."""
@@ -68,17 +75,39 @@ class Group:
         """
         transport = self.transport
         transport.check_home("a communicator, mesh or parameter")
+        if transport.refusal:
+            raise CollectiveError(f"cannot run {call}: {transport.refusal}")
         if transport.failure:
             raise CollectiveError(f"cannot run {call} after an earlier failure: {transport.failure}")
         if self.size == 1:
             return value
-        transport.call = call
-        mine = (call, self._name, details and details.digest)
-        value, conflict = (self._in_pair if self.size == 2 else self._along_tree)(mine, value, combine)
-        transport.flush_notes()
+        owner = transport.home.owner
+        if threading.get_ident() != owner.main.ident:
+            call += f" from the thread {owner.name_helper() or self._refuse_second_helper(call)}"
+        value, conflict = self._compare(call, value, combine, details)
+        owner.is_agreeing = False
         if conflict:
             raise CollectiveError(self._explain(conflict, details))
         return value
+
+    def _refuse_second_helper(self, call: str) -> NoReturn:
+        self.transport.fail(
+            f"rank {self.transport.rank} calls {call} from one thread while another that makes collective calls is "
+            "alive, so ranks could pair their calls wrongly; use the main thread and at most one more, as with "
+            "ThreadPoolExecutor(1)"
+        )
+
+    def _compare(self, call: str, value: Any, combine: Any, details: Details | None) -> tuple[Any, Any]:
+        """The folded value, and two ranks' fingerprints if they differ."""
+        transport, mine = self.transport, (call, self._name, details and details.digest)
+        transport.call = call
+        try:
+            outcome = (self._in_pair if self.size == 2 else self._along_tree)(mine, value, combine)
+            transport.flush_notes()
+        except BaseException:  # a note that is left over would be taken for that of the next call
+            transport.failure = transport.failure or f"{call} was interrupted on rank {transport.rank}"
+            raise
+        return outcome
 
     def _in_pair(self, mine: tuple[Any, ...], value: Any, combine: Any) -> tuple[Any, Any]:
         """Two ranks need no verdict: each judges the other's note, which saves a trip."""
@@ -122,7 +151,10 @@ class Group:
         (a, (call_a, *_)), (b, (call_b, *_)) = conflict
         # A third rank may be in another call, so this round has a name of its own.
         shown = (user_line(), details.lines if details and call_a == call_b else [])
-        sides = self.collect("the comparison of two calls", shown if self.transport.rank in (a, b) else None)
+        mine = [shown if self.transport.rank in (a, b) else None]
+        sides, conflict = self._compare("the comparison of two calls", mine, operator.add, None)
+        if conflict:
+            return f"ranks disagree: rank {a} calls {call_a}, but rank {b} calls {call_b}"
         (at_a, lines_a), (at_b, lines_b) = (sides[self.ranks.index(rank)] for rank in (a, b))
         if call_a != call_b:
             where = f" (rank {a} is at {at_a}, and rank {b} at {at_b})" if at_a != at_b else ""

@@ -7,15 +7,20 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 from types import ModuleType, TracebackType
 from typing import Any, NoReturn
 
+from shardparam.base import ambient, threads
 from shardparam.comm import launcher, watch
 
 _ELECTION_SECONDS = 0.2
 _JOIN_AT_EXIT_SECONDS = 10.0
+_LINGER_SECONDS = 1.0
+_exit = os._exit
+_leaving = threading.Event()
 _guarded: int | None = None  # the process whose failure and exit are handled; a forked child's are not
 
 
@@ -46,13 +51,13 @@ def guard() -> None:
         _guarded = os.getpid()
         sys.excepthook = functools.partial(_on_exception, sys.excepthook)
         atexit.register(_leave)
+        os._exit = _exit_in_order  # type: ignore[assignment]
+        # Python joins the program's threads before it runs exit handlers. These hooks come first, latest first, and
+        # the one that this import registers waits for thread pools.
+        import concurrent.futures.thread  # noqa: F401
 
-
-def guard_if_launched() -> None:
-    """Called on import, since a rank that fails before it joins would leave the others waiting in `MPI_Init`."""
-    launch = launcher.launch()
-    if launch and launch.size != 1:
-        guard()
+        with contextlib.suppress(RuntimeError):  # the program has ended already
+            threading._register_atexit(_end_program)  # type: ignore[attr-defined]
 
 
 def is_guarded() -> bool:
@@ -74,7 +79,7 @@ def _on_exception(
         abort("failed", 130 if kind is KeyboardInterrupt else 1, lambda: show(kind, error, trace))
 
 
-def abort(what: str, status: int, show: Callable[[], Any]) -> NoReturn:
+def abort(what: str, status: int, show: Callable[[], Any] = lambda: None) -> NoReturn:
     """End the whole job. Of the ranks that fail together, only the first speaks."""
     launch, running = launcher.launch(), launcher.mpi_is_running()
     comm = sys.modules["mpi4py.MPI"].COMM_WORLD if running else None
@@ -102,7 +107,7 @@ def abort(what: str, status: int, show: Callable[[], Any]) -> NoReturn:
                 time.sleep(2)
         if launch and launch.launcher.startswith("a PMI "):
             os.kill(os.getpid(), signal.SIGKILL)  # no launcher overlooks a signal
-        os._exit(status)
+        _exit(status)
 
 
 def unlink_shared_memory() -> None:
@@ -122,28 +127,69 @@ def _wait_for_turn(transport: watch.WatchedTransport) -> None:
     time.sleep(5)  # the rank that speaks ends this one long before
 
 
-def _leave() -> None:
-    """Stay until every rank has finished, and tell any that waits for this one that it will not come."""
-    started_by_program = "mpi4py.MPI" in sys.modules
-    if not is_guarded() or (started_by_program and not launcher.mpi_is_running()):
-        return
+def _end_program() -> None:
+    """The main thread has left the script. While other threads keep the process alive, one answers in its place."""
+    watch.program_ended.set()
+    if is_guarded() and any(not thread.daemon for thread in ambient.current().owner.threads()[1:]):
+        with contextlib.suppress(RuntimeError):  # Python 3.12.0 to 3.12.2 start no thread now
+            threading.Thread(target=_linger, name=f"{threads.OWN_PREFIX}lingering", daemon=True).start()
+
+
+def _linger() -> None:
+    _leaving.wait(_LINGER_SECONDS)
+    while not _leaving.wait(0.05):
+        with ambient.current().owner.lock:
+            if _leaving.is_set() or not (mpi := _running_mpi()):
+                return
+            mpi.attaching(mpi.WORLD)
+            watch.serve()
+
+
+def _running_mpi() -> ModuleType | None:
+    """The back end, started if need be, since other ranks may be waiting for this one to join."""
+    if not is_guarded() or ("mpi4py.MPI" in sys.modules and not launcher.mpi_is_running()):
+        return None
+    try:
+        return start_mpi()
+    except RuntimeError:  # ranks that need MPI fail in the same way, and say so
+        return None
+
+
+def _leave(seconds: float = float("inf")) -> bool:
+    """Stay until every rank has finished, and tell any that waits for this one that it will not come.
+
+    Returns false if that took more than `seconds`.
+    """
+    _leaving.set()
+    started_by_program, lock = "mpi4py.MPI" in sys.modules, ambient.current().owner.lock
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()  # another rank's failure may end this one while it stays
     try:
-        mpi = start_mpi()
-    except RuntimeError:  # ranks that need MPI fail in the same way, and say so
-        return
-    try:
-        # Others may be waiting for this rank to join. In a program that starts MPI itself they may also never have
-        # imported shardparam, so there the offer does not stand for ever.
+        if is_guarded() and not lock.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):  # it is never given back
+            return False
+        if not (mpi := _running_mpi()):
+            return True
         waiting = {transport: transport.finish() for transport in list(watch.live)}  # type: ignore[attr-defined]
-        if not mpi.attached(mpi.WORLD):
-            patience = _JOIN_AT_EXIT_SECONDS if started_by_program else float("inf")
-            if watch.serve_until(mpi.start_attaching(mpi.WORLD), patience):
-                waiting[mpi.attached(mpi.WORLD)] = mpi.attached(mpi.WORLD).finish()
-        watch.serve_until(lambda: all([done() for done in waiting.values()]))  # noqa: C419 (each must be polled)
+        # In a program that starts MPI itself, others may never have imported shardparam, so the offer to join them
+        # does not stand for ever.
+        patience = _JOIN_AT_EXIT_SECONDS if started_by_program else seconds
+        if not mpi.attached(mpi.WORLD) and watch.serve_until(lambda: mpi.attaching(mpi.WORLD), patience):
+            waiting[mpi.attached(mpi.WORLD)] = mpi.attached(mpi.WORLD).finish()
+        if not watch.serve_until(lambda: all([done() for done in waiting.values()]), seconds):  # noqa: C419 (poll each)
+            return False
         for transport in waiting:
             transport.close()  # type: ignore[attr-defined]
     except KeyboardInterrupt:
-        abort("was interrupted", 130, lambda: None)
+        abort("was interrupted", 130)
     release()
+    return True
+
+
+def _exit_in_order(status: int) -> NoReturn:
+    """Stands in for `os._exit`, after which a launcher kills the other ranks, and may call that a success."""
+    if is_guarded():
+        if status or not _leave(_JOIN_AT_EXIT_SECONDS):
+            abort(f"called os._exit({status}){' while other ranks were at work' * (not status)}", status or 1)
+        if launcher.mpi_is_running():
+            sys.modules["mpi4py.MPI"].Finalize()
+    _exit(status)

@@ -118,27 +118,28 @@ def attached(comm: MPI.Intracomm) -> Any:
     return comm.Get_attr(_ATTACHED)
 
 
-def start_attaching(comm: MPI.Intracomm) -> Callable[[], bool]:
-    """Begin to duplicate `comm`. The result polls for the end, which attaches a transport until `comm` is freed."""
-    private, request = comm.Idup()
+_DUPLICATING = MPI.Comm.Create_keyval()
 
-    def done() -> bool:
-        if not attached(comm) and request.Test():
+
+def attaching(comm: MPI.Intracomm) -> bool:
+    """Begin or go on to duplicate `comm`. Returns true at the end, which attaches a transport until `comm` is freed."""
+    if not attached(comm):
+        if comm.Get_attr(_DUPLICATING) is None:
+            comm.Set_attr(_DUPLICATING, comm.Idup())
+        private, request = comm.Get_attr(_DUPLICATING)  # type: ignore[misc]
+        if request.Test():
             comm.Set_attr(_ATTACHED, MpiTransport(private))
-        return attached(comm) is not None
-
-    return done
+    return attached(comm) is not None
 
 
 def attach(comm: Any) -> MpiTransport:
     """Collective over `comm`, the first time: its transport."""
     if not isinstance(comm, MPI.Intracomm) or not comm:
         raise TypeError(f"expected an mpi4py intracommunicator that this rank belongs to, not {comm!r}")
-    if not attached(comm):
-        done, seconds = start_attaching(comm), report_seconds()
-        while not watch.serve_until(done, seconds):
-            sys.stderr.write(f"shardparam: rank {comm.rank} waits at {user_line()} for the other ranks to join\n")
-            seconds *= 2
+    seconds = report_seconds()
+    while not watch.serve_until(lambda: attaching(comm), seconds):
+        sys.stderr.write(f"shardparam: rank {comm.rank} waits at {user_line()} for the other ranks to join\n")
+        seconds *= 2
     return attached(comm)
 
 
@@ -148,7 +149,7 @@ def first_ranks(transport: MpiTransport, count: int) -> MpiTransport | None:
     return MpiTransport(MPI.Intracomm(private)) if private else None
 
 
-def before_finalize(action: Callable[[], None]) -> None:
+def before_finalize(action: Callable[[], object]) -> None:
     """Run `action` if the program calls `MPI.Finalize` itself, which begins by freeing COMM_SELF."""
     MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: action()), True)
 

@@ -12,6 +12,7 @@ from typing import Any, NoReturn, TypeVar
 from shardparam.base import ambient
 from shardparam.base.errors import CollectiveError, check_integer
 from shardparam.base.text import name_ranks
+from shardparam.comm import workers
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.process_state import ProcessState
 from shardparam.comm.transport import Span, Transport, report_seconds, user_line
@@ -142,8 +143,10 @@ class _Simulation:
         here.world = Communicator.over(rank)
         context = contextvars.copy_context()
         rank.thread = threading.Thread(
-            target=context.run, args=(self.run_rank, rank, work), name=f"rank {rank.rank}", daemon=True
-        )
+            target=context.run, args=(self.run_rank, rank, work), daemon=True,
+            name=f"{workers.RANK_PREFIX}{rank.rank}",
+        )  # fmt: skip
+        here.owner.main, here.owner.started = rank.thread, []
         self.ranks.append(rank)
         self.ready.append(rank)
 
@@ -156,7 +159,9 @@ class _Simulation:
                 error.add_note(f"raised on rank {rank.rank} of {self.size} simulated ranks")
                 self.error = error
             self.release()
-        rank.done = True
+        with rank.home.owner.lock:  # a thread of the rank may still be in a collective
+            rank.done = True
+            rank.refusal = "the simulated rank that it belongs to has ended" if self.size > 1 else None
         self.pass_turn(rank)
 
     def release(self) -> None:
@@ -177,9 +182,23 @@ class _Simulation:
         if following is None:
             self.over.set()
         elif following.thread and following.thread.ident is None:
-            following.thread.start()
+            self._start(following, following.thread)
         else:
             following.turn.release()
+
+    def _start(self, rank: SimulatedTransport, thread: threading.Thread) -> None:
+        try:
+            thread.start()
+        except (RuntimeError, MemoryError) as cause:
+            self.error = self.error or RuntimeError(
+                f"cannot start the thread of simulated rank {rank.rank} of {self.size} ({cause}); simulate fewer "
+                "ranks, or raise the limits on threads and memory (ulimit -u and -v, or a container's pids limit)"
+            )
+            for unborn in (other for other in self.ranks if other.thread and other.thread.ident is None):
+                unborn.done = True
+            self.ready = deque(other for other in self.ready if not other.done)
+            self.release()
+            self.pass_turn(rank)
 
     def _describe_deadlock(self) -> str:
         waits = defaultdict(list)
@@ -227,11 +246,11 @@ def run_ranks(work: Callable[[], Result], ranks: int, state: ProcessState) -> li
     simulation = _Simulation(ranks, state)
     for _ in range(ranks):
         contextvars.copy_context().run(simulation.add_rank, work)
-    simulation.supervise()
+    with workers.passing_on_ranks():
+        simulation.supervise()
     for rank in simulation.ranks:
-        assert rank.thread
-        rank.thread.join()
-        rank.failure = rank.failure or ("the simulation that it belongs to has ended" if ranks > 1 else None)
+        if rank.thread and rank.thread.ident:
+            rank.thread.join()
     results, error = simulation.results, simulation.error
     simulation.results, simulation.error = [], None  # transports outlive the simulation, and would keep these
     if error is not None:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import weakref
 from abc import ABC, abstractmethod
 from pathlib import Path
 from types import FrameType
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from shardparam.base import allocation, ambient
-from shardparam.base.dtypes import address
+from shardparam.base.addresses import address
 from shardparam.base.errors import CollectiveError
 
 Span = tuple[int, int, int]  # a peer, an address and a number of bytes above zero
@@ -42,9 +43,12 @@ class Transport(ABC):
         self.home = ambient.current()
         self.call = ""  # the collective under way, for messages
         self.failure: str | None = None  # set once messages may be out of step; no collective runs after that
+        self.refusal: str | None = None  # why this process may not use the transport at all
         self.groups: dict[tuple[int, ...], Any] = {}  # communicators by their ranks
         self.neighbours = tuple(range(size))  # the ranks on this rank's host
         self._scratch = np.empty(0, np.uint8)
+        if size > 1:
+            _CONNECTED.add(self)
 
     @abstractmethod
     def send_note(self, peer: int, note: Any) -> None:
@@ -86,17 +90,34 @@ class Transport(ABC):
             )
 
 
-class Alone(Transport):
-    """A world of one, which has nobody to talk to."""
+_CONNECTED: weakref.WeakSet[Transport] = weakref.WeakSet()
+_IN_A_WORKER = (
+    "this is a worker process of rank {}, which knows the rank's number but cannot speak for it; make collective "
+    "calls in the rank itself, or give the worker a world of its own with sp.simulate(fn, ranks=1)"
+)
 
-    def __init__(self) -> None:
-        super().__init__(0, 1)
+
+def _disconnect() -> None:
+    for transport in _CONNECTED:
+        transport.refusal = _IN_A_WORKER.format(transport.rank)
+
+
+os.register_at_fork(after_in_child=_disconnect)
+
+
+class Alone(Transport):
+    """A process with nobody to talk to: a world of one, or a rank's worker, which only knows who the rank is."""
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        super().__init__(rank, size)
+        if size > 1:
+            self.refusal = _IN_A_WORKER.format(rank)
 
     def send_note(self, peer: int, note: Any) -> None:
-        raise AssertionError("a world of one has no peers")
+        raise AssertionError("it has no peers")
 
     def receive_note(self, peer: int) -> Any:
-        raise AssertionError("a world of one has no peers")
+        raise AssertionError("it has no peers")
 
     def flush_notes(self) -> None:
         pass

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from shardparam.base.dtypes import address
+from shardparam.base.addresses import address
 from shardparam.comm.group import Group
 from shardparam.comm.plan import even_edges, message_bytes
 from shardparam.comm.transport import Span

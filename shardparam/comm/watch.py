@@ -8,6 +8,7 @@ back to its sender, still in the same wait, has gone round a cycle (edge chasing
 import itertools
 import os
 import sys
+import threading
 import time
 from abc import abstractmethod
 from collections import Counter
@@ -20,10 +21,13 @@ from shardparam.comm.transport import Transport, report_seconds, user_line
 
 NOTES, DATA = 0, 1  # the two channels between a pair of ranks
 _SPIN_SECONDS, _PROBE_SECONDS, _NAP_SECONDS = 0.05, 0.25, 0.0005
+_HOLD_SECONDS = 5.0  # how long a signal handler waits for an operation that waits for other ranks to begin it
 _PROCESS = os.urandom(8)
 _wait_numbers = itertools.count()
 
 live: list["WatchedTransport"] = []  # all open transports of this process: a probe may arrive on any of them
+os.register_at_fork(after_in_child=live.clear)
+program_ended = threading.Event()  # the main thread has left the script, though other threads may go on
 
 
 class Need(NamedTuple):
@@ -39,12 +43,13 @@ class Wait(NamedTuple):
     identity: tuple[bytes, int]
     text: str
     needs: list[Need]
+    in_program: bool  # the main thread waits, so only the peer's main thread can serve it
 
     def probe(self, path: tuple[Any, ...]) -> None:
         for need in self.needs:
             step = (self.identity, f"{self.text} for rank {need.peer}")
             origin = (path or (step,))[0][0][0]
-            self.transport.post(need.peer, ("probe", need, (*path, step)), origin)
+            self.transport.post(need.peer, ("probe", need, (*path, step), self.in_program), origin)
 
 
 class WatchedTransport(Transport):
@@ -82,7 +87,8 @@ class WatchedTransport(Transport):
                     return result
             os.sched_yield()
         text = f"rank {self.rank} waits in {self.call} at {user_line()}"
-        wait = Wait(self, (_PROCESS, next(_wait_numbers)), text, needs())
+        in_program = threading.current_thread() is threading.main_thread() and not program_ended.is_set()
+        wait = Wait(self, (_PROCESS, next(_wait_numbers)), text, needs(), in_program)
         next_probe, next_report = _PROBE_SECONDS, self._report_seconds
         while not (result := done()):
             time.sleep(_NAP_SECONDS)
@@ -90,6 +96,8 @@ class WatchedTransport(Transport):
             serve(wait)
             if self.failure:
                 raise CollectiveError(self.failure)
+            if waited > _HOLD_SECONDS:
+                self.home.owner.let_signals_through()
             if waited > next_probe:
                 next_probe = waited + _PROBE_SECONDS
                 wait.needs[:] = needs()
@@ -111,9 +119,9 @@ class WatchedTransport(Transport):
                     f"rank {peer} has finished, but {wait.text} for it; every rank must make the same collective "
                     "calls, so look for an early exit, an `if rank == 0`, or unequal numbers of batches"
                 )
-            case ("probe", need, path) if self.served[need.channel][peer] < need.count:
+            case ("probe", need, path, in_program) if self.served[need.channel][peer] < need.count:
                 seen = [identity for identity, _ in path]
-                if self.finished:
+                if self.finished or (in_program and wait is None and program_ended.is_set()):
                     if len(path) == 1:
                         self.post(peer, ("finished", seen[0]), "finished")
                 elif wait and seen[0] == wait.identity:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardparam.base import ambient, threads
-from shardparam.comm import job, launcher
+from shardparam.comm import job, launcher, workers
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.transport import Alone
 from shardparam.comm.watch import WatchedTransport
@@ -18,13 +18,37 @@ def world() -> Communicator:
     Under MPI the first call is collective over the world.
     """
     here = ambient.current()
-    if here.world is None or (type(here.world.transport) is Alone and launcher.mpi_is_running()):
-        if launcher.launch() or (launcher.mpi_is_running() and not launcher.is_child_of_rank()):
-            here.world = _join(job.start_mpi().WORLD)
-            job.unlink_shared_memory()  # every rank has opened it by now
-        else:
-            here.world = here.world or Communicator.over(Alone())
+    if _is_open(here):
+        with here.owner.lock:  # two threads may ask at once
+            if _is_open(here):
+                here.world = _find_world(here.world)
     return here.world
+
+
+def _is_open(here: ambient.Ambient) -> bool:
+    """Whether the world is yet to be found. A world of one lasts only until the program starts MPI itself."""
+    return here.world is None or (type(here.world.transport) is Alone and launcher.mpi_is_running())
+
+
+def _find_world(so_far: Communicator | None) -> Communicator:
+    if identity := workers.inherited_identity():
+        return so_far or Communicator.over(Alone(*identity))
+    if not launcher.launch() and (launcher.is_child_of_rank() or not launcher.mpi_is_running()):
+        return so_far or Communicator.over(Alone())
+    joined = _join(job.start_mpi().WORLD)
+    job.unlink_shared_memory()  # every rank has opened it by now
+    workers.announce(joined.rank, joined.size)
+    return joined
+
+
+def prepare_rank() -> None:
+    """Called on import. A rank may fail, or start workers, before it joins, while the others wait in `MPI_Init`."""
+    workers.inherited_identity()
+    launch = launcher.launch()
+    if launch and launch.size != 1:
+        job.guard()
+        if launch.size:
+            workers.announce(launch.rank, launch.size)
 
 
 def _join(comm: Any) -> Communicator:
@@ -45,8 +69,10 @@ def use_communicator(comm: Any) -> Iterator[Communicator]:
     here = ambient.current()
     if here.sealed and not isinstance(here.world.transport, WatchedTransport):
         raise RuntimeError("use_communicator needs real MPI ranks; in a simulation, take a Mesh's communicators")
-    before, here.world = here.world, _join(comm)
+    with here.owner.lock:
+        before, here.world = here.world, _join(comm)
     try:
-        yield here.world
+        with workers.announced(here.world.rank, here.world.size):
+            yield here.world
     finally:
         here.world = before

@@ -9,7 +9,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from shardparam.base import allocation
-from shardparam.base.dtypes import FLOATS, as_array, check_cast
+from shardparam.base.casts import check_values
+from shardparam.base.dtypes import FLOATS, as_array, as_global_array
 from shardparam.base.errors import WrongTypeError, check_integer
 from shardparam.init.streams import mix
 from shardparam.layout.boxes import Box, Shape, part, shape_of
@@ -28,17 +29,33 @@ class Site(NamedTuple):
         return mix(self.key, "shard", self.slice_index)
 
 
+def _own_copy(made: Any, shape: Shape, dtype: np.dtype, maker: str) -> np.ndarray:
+    values = as_array(made, f"the result of {maker}")
+    if values.shape != shape:
+        raise ValueError(f"{maker} returned shape {values.shape}; it must return slice_shape {shape}")
+    check_values(values, dtype, "the parameter")
+    return allocation.copied(values, dtype)
+
+
 class Initializer:
     """An immutable recipe for any box of a global array. It is no `ABC`, whose `isinstance` is several times slower."""
 
     seed: int | None = None
+    source: str = ""  # for values from a checkpoint, what tells that save from another
     # Whether a parameter may keep the recipe after using it. Those that hold memory or files are let go.
     light: ClassVar[bool] = True
     keyed: ClassVar[bool] = True  # whether it needs a site's key and slice index
 
     def make(self, site: Site, box: Box) -> np.ndarray:
-        """A new C-contiguous array with the values of `box`."""
+        """The values of `box`."""
         raise WrongTypeError(f"{type(self).__name__} defines no `make`; for NumPy code of your own, use PerShard")
+
+    def values(self, site: Site, box: Box) -> np.ndarray:
+        """What `make` returns, as an array that kernels may write to. A user's class may return anything."""
+        made = self.make(site, box)
+        if type(self).make.__module__.startswith("shardparam."):
+            return made
+        return _own_copy(made, shape_of(box), site.dtype, f"{type(self).__name__}.make")
 
     def check(self, shape: Shape, dtype: np.dtype) -> None:
         """Raise if the recipe cannot make such an array."""
@@ -125,11 +142,9 @@ class PerShard(Seeded):
 
     def make(self, site: Site, box: Box) -> np.ndarray:
         shape = shape_of(box)
-        values = as_array(self.fn(np.random.default_rng(site.shard_seed), shape), "PerShard's result")
-        if values.shape != shape:
-            raise ValueError(f"PerShard's function returned shape {values.shape}; it must return slice_shape {shape}")
-        check_cast(values.dtype, site.dtype, "the parameter")
-        return allocation.copied(values, site.dtype)
+        return _own_copy(
+            self.fn(np.random.default_rng(site.shard_seed), shape), shape, site.dtype, "PerShard's function"
+        )
 
 
 class FromArray(Initializer):
@@ -138,7 +153,7 @@ class FromArray(Initializer):
     light = False
 
     def __init__(self, value: Any) -> None:
-        self.array = np.array(as_array(value, "an initial value"))
+        self.array = np.array(as_global_array(value, "an initializer"))
 
     def __repr__(self) -> str:
         return f"FromArray({self.array.dtype} {self.array.shape})"
@@ -146,7 +161,7 @@ class FromArray(Initializer):
     def check(self, shape: Shape, dtype: np.dtype) -> None:
         if self.array.shape != shape:
             raise ValueError(f"the array has shape {self.array.shape}, not {shape}; pass the whole, global array")
-        check_cast(self.array.dtype, dtype, "the dtype")
+        check_values(self.array, dtype, "the dtype")
 
     def make(self, site: Site, box: Box) -> np.ndarray:
         return allocation.copied(part(self.array, box), site.dtype)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardparam.base import allocation, threads
-from shardparam.base.dtypes import address
+from shardparam.base.addresses import address
 from shardparam.kernels.elementary import log, sine_and_cosine
 from shardparam.kernels.jit import Kernel, helper, inline
 from shardparam.kernels.memory import pointer, stack_bytes, store, wide, wide_pointer, width

@@ -1,5 +1,8 @@
 """How kernels are compiled and cached."""
 
+import contextlib
+import functools
+import sys
 import types
 import zlib
 from collections.abc import Callable
@@ -21,9 +24,34 @@ helper: Callable[[Callable[..., Any]], Any] = numba.njit(no_cpython_wrapper=True
 
 _TARGET = cpu_target.target_context.codegen().magic_tuple()  # the triple, the CPU and its features
 HAS_F16C = "+f16c" in _TARGET[2]
-# Names the CPU and this package's building blocks; Numba itself only notices edits to a kernel's own file.
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_STAMP = f"{zlib.crc32(repr(_TARGET).encode() + _SOURCES):08x}"
+_PACKAGE = __name__.partition(".")[0]
+
+
+@functools.cache
+def _stamp(module: str) -> int:
+    """Names the CPU, and all that a module's kernels compile in. Numba itself notices only their own file's date."""
+    names, numbers = {module}, []
+    for name, value in vars(sys.modules[module]).items():
+        if isinstance(value, types.ModuleType) and value.__name__.startswith(_PACKAGE):
+            names.add(value.__name__)
+        elif type(value) in (int, float):
+            numbers.append((name, value))
+    files = {Path(sys.modules[name].__file__ or "") for name in names} | set(Path(__file__).parent.glob("*.py"))
+    return zlib.crc32(repr((_TARGET, numbers)).encode() + b"".join(path.read_bytes() for path in sorted(files)))
+
+
+def _compile(function: Any, signature: tuple[Any, ...]) -> Any:
+    """Through the cache if that works. It may be read-only, over its quota or damaged, which only costs time."""
+    with contextlib.suppress(Exception):
+        compiled = numba.njit(cache=True, **_OPTIONS)(function)
+        try:
+            compiled.compile(signature)
+        except Exception:
+            if not compiled.signatures:  # else only storing it failed
+                compiled.recompile()  # which empties the cache's index
+                compiled.compile(signature)
+        return compiled
+    return numba.njit(**_OPTIONS)(function)
 
 
 class Kernel:
@@ -39,15 +67,12 @@ class Kernel:
         self._compiled: dict[np.dtype, tuple[Any, np.ndarray]] = {}
 
     def __call__(self, dtype: np.dtype, *args: Any) -> Any:
-        compiled, like = self._compiled.get(dtype) or self._prepare(dtype)
+        compiled, like = self._compiled.get(dtype) or self._prepare(dtype, args)
         return compiled(like, *args)
 
-    def _prepare(self, dtype: np.dtype) -> tuple[Any, np.ndarray]:
-        source = self._function
+    def _prepare(self, dtype: np.dtype, args: tuple[Any, ...]) -> tuple[Any, np.ndarray]:
+        source, like = self._function, np.empty(0, _SEEN_AS.get(dtype.name, dtype))
         variant = types.FunctionType(source.__code__, source.__globals__)
-        variant.__qualname__ = f"{source.__name__}_{dtype.name}_{_STAMP}"
-        try:
-            compiled = numba.njit(cache=True, **_OPTIONS)(variant)
-        except RuntimeError:  # neither the install nor the home folder can be written
-            compiled = numba.njit(**_OPTIONS)(variant)
-        return self._compiled.setdefault(dtype, (compiled, np.empty(0, _SEEN_AS.get(dtype.name, dtype))))
+        variant.__qualname__ = f"{source.__name__}_{dtype.name}_{_stamp(source.__module__):08x}"
+        compiled = _compile(variant, tuple(map(numba.typeof, (like, *args))))
+        return self._compiled.setdefault(dtype, (compiled, like))

@@ -1,18 +1,16 @@
 """Raw memory in kernels: typed pointers, and floats of every width behind one `load` and `store`.
 
-Kernels take addresses, so that one call can serve thousands of arrays. Their callers keep those arrays alive.
+Kernels take addresses, so that one call can serve thousands of arrays. A `Table` checks and keeps those arrays.
 """
 
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from shardparam.base.dtypes import DATA_POINTER_OFFSET
-from shardparam.kernels.jit import HAS_F16C, Kernel
+from shardparam.kernels.jit import HAS_F16C
 
 _I16, _I32, _F32, _BYTES = ir.IntType(16), ir.IntType(32), ir.FloatType(), ir.IntType(8).as_pointer()
 
@@ -147,16 +145,3 @@ def rounded(_: Any, memory: Any, value: Any) -> Any:
     widen, narrow = _WIDEN.get(memory.dtype, _same), _NARROW.get(memory.dtype, _same)
     result = _wide_type(memory.dtype)
     return result(memory, result), lambda _, builder, __, args: widen(builder, narrow(builder, args[1]))
-
-
-@Kernel
-def _follow(like: np.ndarray, objects: np.ndarray) -> None:
-    for i in range(len(objects)):
-        objects[i] = pointer(like, objects[i] + DATA_POINTER_OFFSET)[0]
-
-
-def addresses(arrays: list[np.ndarray]) -> np.ndarray:
-    """Where each array's first element lies."""
-    objects = np.fromiter(map(id, arrays), np.int64, len(arrays))
-    _follow(objects.dtype, objects)
-    return objects

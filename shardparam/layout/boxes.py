@@ -87,3 +87,8 @@ def chunks(shape: Shape, limit: int) -> Iterator[Box]:
     for outer in itertools.product(*map(range, shape[:dim])):
         for start in range(0, shape[dim], step):
             yield (*(slice(i, i + 1) for i in outer), slice(start, min(start + step, shape[dim])), *inner)
+
+
+def shifted(box: Box, outer: Box) -> Box:
+    """A box that is given within `outer`, as seen from the array that `outer` is a box of."""
+    return tuple([slice(a.start + b.start, a.stop + b.start) for a, b in zip(box, outer)])

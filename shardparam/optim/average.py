@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shardparam.base import ambient
 from shardparam.base.dtypes import float64
 from shardparam.base.errors import check_flag, check_integer, check_number
 from shardparam.comm.group import Details
 from shardparam.comm.plan import Plan
 from shardparam.optim.state import State, count_in, counter
+from shardparam.parameters.interim import AVERAGED
 from shardparam.parameters.parameter_tuple import ParameterTuple, as_tuple
 
 if TYPE_CHECKING:
@@ -106,8 +106,9 @@ class ModelAverage:
             raise RuntimeError("there is no average yet; call step() before apply()")
         arrays = [state.parameters[i].data for i in self._averaged]
         backups = [array.copy() for array in arrays] if need_restore else []
-        restored = {state.parameters[i] for i in self._averaged if need_restore} - ambient.current().averaged
-        ambient.current().averaged |= restored
+        restored = {(p := state.parameters[i]): p._interim for i in self._averaged if need_restore}
+        for p in restored:
+            p._set_interim(AVERAGED)
         self._applied = True
         try:
             for i, array in zip(self._averaged, arrays):
@@ -121,6 +122,7 @@ class ModelAverage:
             yield
         finally:
             self._applied = False
-            ambient.current().averaged -= restored
+            for p, interim in restored.items():
+                p._set_interim(interim)
             for array, backup in zip(arrays, backups):
                 np.copyto(array, backup)

@@ -45,7 +45,7 @@ class Norms:
                 "changed, so call zero_grad() to skip this batch"
             )
         norms = np.sqrt(np.bincount(self._groups, np.where(self._own, squares, whole), len(self._limits)))
-        factors = self._limits / np.fmax(self._limits, norms)
+        factors = np.divide(self._limits, norms, out=np.ones_like(norms), where=norms > self._limits)
         factors[0] = 1.0
         if self._reported is not None:
             return factors[self._groups], float(norms[self._reported])

@@ -55,7 +55,7 @@ def update(
             wide(like, settings[k, c.SCALE]), wide(like, settings[k, c.LOW]), wide(like, settings[k, c.HIGH]),
             wide(like, settings[k, c.L1]), wide(like, settings[k, c.L2]),
         )  # fmt: skip
-        adjusted = knobs[1] > -np.inf or knobs[3] + knobs[4] > 0  # LLVM makes a loop for either case
+        adjusted = knobs[1] > -np.inf or knobs[2] < np.inf or knobs[3] + knobs[4] > 0  # LLVM makes a loop for each
         rate = base_rate * settings[k, c.RATE]
         lr = wide(like, rate / settings[k, c.CORRECTION1])
         m, v = wide_pointer(like, segments[s, c.FIRST]), wide_pointer(like, segments[s, c.SECOND])

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from shardparam.base import ambient
 from shardparam.base.dtypes import float32
 from shardparam.base.errors import check_flag, check_number
 from shardparam.comm.group import Details
 from shardparam.optim import columns as c
 from shardparam.optim.clipping import Norms, clip_of
 from shardparam.optim.state import Slots, State, count_in, counter
+from shardparam.parameters.interim import Use
 from shardparam.parameters.parameter import Parameter
 from shardparam.parameters.parameter_tuple import ParameterTuple, as_tuple
 from shardparam.parameters.policies import ClipGradByValue, L1Decay, L2Decay, Regularizer, check_clip
@@ -123,11 +123,11 @@ class Optimizer(ABC):
 
         `weight` is this rank's number of samples, for unequal batches.
         """
-        self.params._members.begin("step")
-        if (averaged := ambient.current().averaged) and not averaged.isdisjoint(self.params):
-            raise RuntimeError(
-                "cannot step inside ModelAverage.apply(), whose exit would undo it; leave the block first"
-            )
+        with self.params._members.world.operation:
+            self._step(weight)
+
+    def _step(self, weight: float | None) -> None:
+        self.params._members.begin("step", Use.UPDATE)
         rate = self._learning_rate
         if callable(rate):
             rate = check_number(rate(self.steps), f"the learning rate of step {self.steps}", least=0)

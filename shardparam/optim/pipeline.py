@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from shardparam.base import allocation, threads
-from shardparam.base.dtypes import address
+from shardparam.base.addresses import address
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.group import Details
 from shardparam.comm.plan import Plan
-from shardparam.kernels.memory import addresses
+from shardparam.kernels.table import Table
 from shardparam.optim import columns as c
 from shardparam.optim import kernels
 from shardparam.optim.clipping import Norms
@@ -60,7 +60,7 @@ class Pipeline:
         self._rows_only = rows_only  # by parameter: rows without a gradient stay as they are
         self._reducer = Reducer(world, state.parameters, state.routes, details)
         arrays = [p.data for p in state.parameters]
-        self._written = Written(addresses(arrays), np.array([array.nbytes for array in arrays], np.int64))
+        self._written = Written(Table.of(arrays).at, np.array([array.nbytes for array in arrays], np.int64))
 
     def run(self, call: str, weight: float | None, rate: float) -> tuple[bool, float | None]:
         """Collective over the world. Returns whether a step was made, and the global norm if one was computed."""
@@ -75,7 +75,7 @@ class Pipeline:
             self._settings[:, c.SCALE], norm = self._norms.factors(self._world, squares)
         if schedule.prepared is None:
             counters = [self._state.of(i)["step"]._materialize() for i in schedule.active]
-            schedule.prepared = np.array(schedule.active, np.int64), addresses(counters)
+            schedule.prepared = np.array(schedule.active, np.int64), Table.of(counters).at
         rule = self._rule
         unbiased = (rule.beta1, rule.beta2) if rule.kind == c.ADAM else (0.0, 0.0)
         kernels.advance(COUNTER.dtype, *schedule.prepared, self._settings, *unbiased)

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from shardparam.base.dtypes import FLOATS, address
+from shardparam.base.addresses import address
+from shardparam.base.dtypes import FLOATS
 from shardparam.comm.plan import Plan
 from shardparam.init.initializer import Zero
 from shardparam.init.meta import MetaTensor
@@ -14,7 +15,7 @@ from shardparam.optim import columns as c
 from shardparam.parameters.buckets import Route, route_alone, route_over_replicas
 from shardparam.parameters.members import Members
 from shardparam.parameters.parameter import Parameter
-from shardparam.parameters.sharded import edits, refuse_inside_gathered
+from shardparam.parameters.sharded import edits
 
 Slots = Callable[[np.dtype], dict[str, np.dtype]]  # for a parameter's dtype, the names and dtypes of its state
 COUNTER = MetaTensor(Zero(), (), np.dtype(np.int64))
@@ -74,7 +75,6 @@ class State:
         raise TypeError("an optimizer cannot be copied or pickled; carry its state over with sp.save and sp.load")
 
     def clones(self, indices: Iterable[int]) -> list[Parameter]:
-        refuse_inside_gathered("use optimizer state")
         self.refresh_if_edited()
         return [clone for i in indices for clone in self.of(i).values()]
 

@@ -55,7 +55,7 @@ def reduce_into_buffers(reducer: Reducer, call: str, mean: bool, weight: float |
 
 def _prepare(schedule: Schedule, parameters: list[Parameter]) -> Written:
     """Give each pending bucket its buffers' addresses and read-only views."""
-    from shardparam.kernels.memory import addresses
+    from shardparam.kernels.table import Table
 
     pending = [bucket for bucket in schedule.buckets if bucket.pending]
     for bucket in pending:
@@ -64,6 +64,6 @@ def _prepare(schedule: Schedule, parameters: list[Parameter]) -> Written:
             if p._buffer is None:
                 p._buffer = allocation.zeros(p.slice_shape, p.dtype)
             buffers.append(p._buffer)
-        at = addresses(buffers)
+        at = Table.of(buffers).at
         bucket.prepared = at, bucket.plan.mine(at), list(map(read_only, buffers))
     return Written(np.concatenate([b.prepared[0] for b in pending]), np.concatenate([b.nbytes for b in pending]))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardparam.base.dtypes import address
+from shardparam.base.addresses import address
 from shardparam.comm.plan import Plan, Terms
 from shardparam.layout.shares import share_edges
 from shardparam.parameters.parameter import Parameter
@@ -76,14 +76,14 @@ class DenseSum:
         self, bucket: Bucket, arrays: list[np.ndarray], earlier: list[np.ndarray | None] | None,
         factors: tuple[np.ndarray, float],
     ) -> None:  # fmt: skip
-        from shardparam.kernels.memory import addresses
+        from shardparam.kernels.table import Table
 
         self.bucket, self.arrays, self._earlier, self._factors = bucket, arrays, earlier, factors
-        self.at = addresses(arrays)
+        self.at = Table.of(arrays).at
         self._earlier_at = bucket.plan.nowhere
         if earlier:
             present = np.array([array is not None for array in earlier])
-            at = addresses([a if a is not None else b for a, b in zip(earlier, arrays)])
+            at = Table.of([a if a is not None else b for a, b in zip(earlier, arrays)]).at
             self._earlier_at = bucket.plan.mine(at) * present[bucket.plan.tensors]
         # Whether `at` already holds the result.
         self.complete = not bucket.pending or (bucket.plan.group.size == 1 and not earlier)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardparam.base import ambient
 from shardparam.base.dtypes import read_only
 from shardparam.comm.views import end_to_end, move, piece_edges
 from shardparam.layout.boxes import Shape, piece_of
@@ -15,13 +14,14 @@ from shardparam.layout.layout import Layout, ranks_along
 from shardparam.parameters.all_reduce import reduce_into_buffers, reducer_over_replicas
 from shardparam.parameters.buckets import DenseSum, Route
 from shardparam.parameters.gradient import Averaged, Gradient, scaled
+from shardparam.parameters.interim import GATHERED
 from shardparam.parameters.members import Members
 from shardparam.parameters.parameter import Parameter
 from shardparam.parameters.reduction import Reducer, check_weight
 from shardparam.parameters.sparse import SelectedRows
 from shardparam.parameters.variable import Variable
 
-_SWAPPED = ("_layout", "_box", "_data", "_local", "_reduced", "_averaged", "_owned", "_gathered")
+_SWAPPED = ("_layout", "_box", "_data", "_local", "_reduced", "_averaged", "_owned", "_interim")
 
 
 class _Split(NamedTuple):
@@ -112,14 +112,14 @@ class _Gathering:
     def _dense_means(
         self, total: DenseSum, members: list[Parameter], shapes: dict[Variable, Shape]
     ) -> list[np.ndarray]:
-        from shardparam.kernels.memory import addresses
+        from shardparam.kernels.table import Table
 
         plan = total.bucket.plan
         for k, p in enumerate(members):
             total.replace(k, end_to_end(total.arrays[k], self.splits[p].dim, self.group.size))
         means = [np.empty(shapes[p], p.dtype) for p in members]
         skipped = np.array([self._sharded.routes[i].edges[self.group.rank] for i in total.bucket.indices])
-        terms = total.terms(plan.mine(addresses(means) - skipped * plan.dtype.itemsize))
+        terms = total.terms(plan.mine(Table.of(means).at - skipped * plan.dtype.itemsize))
         for round in plan.rounds:
             plan.reduce(round, total.at, terms)
         return means
@@ -144,7 +144,7 @@ class _Gathering:
 def gathered(members: Members, axis: str, weight: float | None) -> Iterator[None]:
     """Collective over the world, on entry and on exit."""
     for v in members.variables:
-        if v._gathered:
+        if v._interim is GATHERED:
             raise RuntimeError(f"{v.name!r} is already inside a `gathered` block; blocks may not share a parameter")
     plan = members.cached(("gathered", axis), lambda: _Gathering(members, axis))
     weighted = check_weight(weight) is not None
@@ -155,19 +155,17 @@ def gathered(members: Members, axis: str, weight: float | None) -> Iterator[None
     copies = plan.gather()
     saved = {v: {name: getattr(v, name) for name in _SWAPPED if hasattr(v, name)} for v in plan.variables}
     for v in plan.variables:
-        v._data, v._gathered = read_only(copies.pop(v, v.data)), True
+        v._data, v._interim = read_only(copies.pop(v, v.data)), GATHERED
         if v in plan.splits:
             v._layout, v._box = plan.splits[v].whole, None
     for p in plan.parameters:
         p.zero_grad()
-    here, call = ambient.current(), f"the end of gathered({axis!r})"
-    here.gathered += 1
+    call = f"the end of gathered({axis!r})"
     try:
         yield
         means = plan.scatter_means(call, weight, {v: state["_data"].shape for v, state in saved.items()})
         inner = {p: p._local for p in plan.parameters}
     finally:
-        here.gathered -= 1
         for v, state in saved.items():
             for name, value in state.items():
                 setattr(v, name, value)

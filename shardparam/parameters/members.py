@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 from shardparam.base.errors import WrongTypeError
 from shardparam.comm.group import Details
 from shardparam.comm.world import world
+from shardparam.parameters.interim import Use
 from shardparam.parameters.parameter import Parameter
-from shardparam.parameters.sharded import edits, refuse_inside_gathered
+from shardparam.parameters.sharded import edits
 from shardparam.parameters.variable import Variable
 
 Cached = TypeVar("Cached")
@@ -68,12 +69,13 @@ class Members:
     def details(self) -> Details:
         return self.cached("details", lambda: Details(f"{key!r} {v._declaration()}" for key, v in self.by_key.items()))
 
-    def begin(self, action: str) -> None:
+    def begin(self, action: str, use: Use = Use.READ) -> None:
         """What every operation on the members' values starts with."""
-        refuse_inside_gathered(action)
+        for variable in self.variables:
+            variable._check_use(use, action)
         for variable in self._followers:
             variable._follow()
 
-    def require_values(self, action: str) -> None:
-        self.begin(action)
+    def require_values(self, action: str, use: Use = Use.READ) -> None:
+        self.begin(action, use)
         self.cached("initialized", lambda: [v._array(action) is None for v in self.variables])

@@ -1,7 +1,10 @@
 """What a parameter may ask of its optimizer: regularizers and gradient clips. They are plain, immutable values."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from shardparam.base.errors import WrongTypeError, check_number
 
@@ -22,17 +25,22 @@ class L2Decay(Regularizer):
     """Adds `coeff * p` to the gradient, after clipping."""
 
 
+def _check_bound(value: Any, what: str, unbounded: float = math.inf, **limits: float) -> float:
+    return unbounded if np.ndim(value) == 0 and value == unbounded else check_number(value, what, **limits)
+
+
 @dataclass(frozen=True, init=False)
 class ClipGradByValue:
-    """Clamps each element to `[min, max]`; `min` defaults to `-max`."""
+    """Clamps each element to `[min, max]`; `min` defaults to `-max`. An infinite bound leaves that side alone."""
 
     max: float
     min: float
 
     def __init__(self, max: float, min: float | None = None) -> None:
-        low = -check_number(max, "ClipGradByValue's max", above=0) if min is None else min
-        low = check_number(low, "ClipGradByValue's min")
-        self.__dict__.update(min=low, max=check_number(max, "ClipGradByValue's max", least=low))
+        low = -_check_bound(max, "ClipGradByValue's max", above=0) if min is None else min
+        low = _check_bound(low, "ClipGradByValue's min", -math.inf)
+        high = _check_bound(max, "ClipGradByValue's max", least=low)
+        self.__dict__.update(min=low, max=high)
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,7 @@ class NormClip:
     clip_norm: float
 
     def __post_init__(self) -> None:
-        self.__dict__["clip_norm"] = check_number(self.clip_norm, f"{type(self).__name__}'s clip_norm", above=0)
+        self.__dict__["clip_norm"] = _check_bound(self.clip_norm, f"{type(self).__name__}'s clip_norm", above=0)
 
 
 class ClipGradByNorm(NormClip):

@@ -4,16 +4,16 @@ from abc import abstractmethod
 from collections import defaultdict
 
 import numpy as np
-import xxhash
 
 from shardparam.base import allocation
 from shardparam.base.errors import CollectiveError
-from shardparam.base.text import name_ranks
 from shardparam.comm.group import Details
 from shardparam.comm.plan import Plan, broadcast_edges
 from shardparam.comm.views import move
 from shardparam.init.initializer import FromArray, Initializer
 from shardparam.layout.boxes import part
+from shardparam.parameters import comparison
+from shardparam.parameters.interim import Use
 from shardparam.parameters.members import Members
 from shardparam.parameters.variable import Variable
 
@@ -102,10 +102,10 @@ def _broadcast_plans(variables: list[Variable]) -> list[tuple[Plan, np.ndarray]]
             by_group[variable._world.among(variable._replicas)].append(variable.data)
     plans = []
     for group, arrays in by_group.items():
-        from shardparam.kernels.memory import addresses
+        from shardparam.kernels.table import Table
 
         edges = broadcast_edges([array.nbytes for array in arrays], group.size, 0)
-        plans.append((Plan(group, np.dtype(np.uint8), edges, in_cache=False), addresses(arrays)))
+        plans.append((Plan(group, np.dtype(np.uint8), edges, in_cache=False), Table.of(arrays).at))
     return plans
 
 
@@ -116,7 +116,7 @@ def _broadcast(plans: list[tuple[Plan, np.ndarray]]) -> None:
 
 def broadcast(members: Members) -> None:
     """Collective over the world: copy each slice from its lowest replica to the others."""
-    members.require_values("broadcast")
+    members.require_values("broadcast", Use.UPDATE)
     members.world.agree("broadcast()", details=members.details)
     _broadcast(members.cached("broadcast", lambda: _broadcast_plans(members.variables)))
 
@@ -124,20 +124,4 @@ def broadcast(members: Members) -> None:
 def check(members: Members) -> None:
     """Collective over the world: raise on every rank if replicas differ in any bit."""
     members.require_values("check the replicas of")
-    world = members.world
-    shared = {key: v for key, v in members.by_key.items() if len(v._replicas) > 1}
-    mine = np.array([xxhash.xxh3_64_intdigest(v.data.reshape(-1).view(np.uint8)) for v in shared.values()], np.uint64)
-    digests = np.frombuffer(b"".join(world.collect("check_replicas()", mine.tobytes(), members.details)), np.uint64)
-    lowest = {
-        layout: np.array([layout.replicas(r)[0] for r in range(world.size)])
-        for layout in {v._placement for v in shared.values()}
-    }
-    for (key, variable), by_rank in zip(shared.items(), digests.reshape(world.size, len(shared)).T):
-        source = lowest[variable._placement]
-        differing = np.flatnonzero(by_rank != by_rank[source])
-        if len(differing):
-            raise CollectiveError(
-                f"replicas of {key!r} differ: {name_ranks(differing.tolist())} against "
-                f"{name_ranks(np.unique(source[differing]).tolist())}; make the same edit on every replica, "
-                "or call broadcast() afterwards"
-            )
+    comparison.compare(members.world, members.by_key, "check_replicas()", members.details)

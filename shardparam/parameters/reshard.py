@@ -9,7 +9,8 @@ from shardparam.comm.group import Group
 from shardparam.comm.views import move
 from shardparam.layout.boxes import Shape, overlaps, part
 from shardparam.layout.layout import Layout, replicated
-from shardparam.parameters.sharded import Sharded, refuse_inside_gathered
+from shardparam.parameters.interim import Use
+from shardparam.parameters.sharded import Sharded
 
 
 def _move_slice(world: Group, data: np.ndarray, shape: Shape, old: Layout, new: Layout, out: np.ndarray) -> np.ndarray:
@@ -55,7 +56,7 @@ class Movable(Sharded):
 
         `data` becomes a new array.
         """
-        refuse_inside_gathered(f"reshard {self._name!r}")
+        self._check_use(Use.UPDATE, "reshard")
         chosen = None if layout is None else self._checked(layout)
         self._box_in(chosen)
         self._check_movable(chosen)

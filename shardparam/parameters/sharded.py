@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from shardparam.base import allocation, ambient
-from shardparam.base.dtypes import NAMES, as_array, as_dtype, check_cast, float64
+from shardparam.base.casts import check_cast, check_values
+from shardparam.base.dtypes import NAMES, as_array, as_dtype, as_global_array, float64
 from shardparam.base.errors import WrongTypeError
 from shardparam.comm.world import world
 from shardparam.init.initializer import FromArray, Initializer, Seeded, Site
@@ -14,6 +15,7 @@ from shardparam.init.meta import MetaTensor
 from shardparam.init.streams import Stream, mix, next_stream, stream_key
 from shardparam.layout.boxes import Box, Shape, part, shape_of, whole
 from shardparam.layout.layout import Layout, as_layout, replicated
+from shardparam.parameters.interim import Interim, Use
 
 
 class _Edits:
@@ -25,13 +27,6 @@ class _Edits:
 edits = _Edits()
 
 
-def refuse_inside_gathered(what: str) -> None:
-    if ambient.current().gathered:
-        raise RuntimeError(
-            f"cannot {what} inside `gathered`, where parameters are temporary copies; leave the block first"
-        )
-
-
 class Sharded:
     _name: str
     _layerwise = False
@@ -41,7 +36,8 @@ class Sharded:
     _box: Box | None = None  # caches `slices`
     _placed = False  # `init_data` has fixed the layout
     _synced = False  # a tuple has made the replicas agree
-    _gathered = False
+    _interim: Interim | None = None
+    _source = ""  # the save that its values came from, until a tuple has compared that
 
     def __init__(self, value: Any, layout: Any) -> None:
         self._world = world()
@@ -70,7 +66,7 @@ class Sharded:
             raise WrongTypeError(
                 f"{self._name!r} takes sp.initializer(init, shape), an array or a number as its value, not {value!r}"
             )
-        return as_array(value, repr(self._name))
+        return as_global_array(value, repr(self._name))
 
     def _cannot_split(self, error: ValueError) -> ValueError:
         return type(error)(f"cannot split {self._name!r} {self._shape}: {error}")
@@ -159,18 +155,27 @@ class Sharded:
 
     def _write(self, values: np.ndarray) -> None:
         self._check_home()
-        check_cast(values.dtype, self._dtype, repr(self._name))
-        if self._gathered:
-            refuse_inside_gathered(f"change {self._name!r}")
+        check_values(values, self._dtype, repr(self._name))
+        self._check_use(Use.REPLACE, "change")
         if self._data is None:
             self._adopt(allocation.copied(values, self._dtype))
         else:
             np.copyto(self._data, values, casting="unsafe")
+        if self._interim:
+            self._set_interim(None)
+
+    def _check_use(self, use: Use, action: str) -> None:
+        if self._interim:
+            self._interim.check(use, action, self._name)
+
+    def _set_interim(self, interim: Interim | None) -> None:
+        self._interim = interim
+        edits.count += 1
 
     def _adopt(self, data: np.ndarray) -> None:
         self._data, self._placed = data, True
         if self._meta and not self._meta.init.light:
-            self._meta = None
+            self._meta, self._source = None, self._meta.init.source
 
     def _array(self, action: str) -> np.ndarray:
         if self._data is None:
@@ -184,8 +189,10 @@ class Sharded:
         if given.shape != self._shape:
             hint = "; assign a slice to `data`" if given.shape == self.slice_shape else ""
             raise ValueError(f"{self._name!r} has the global shape {self._shape}, not {given.shape}{hint}")
-        check_cast(given.dtype, self._dtype, repr(self._name))
+        if not isinstance(given, MetaTensor):
+            check_values(given, self._dtype, repr(self._name))
         if isinstance(given, MetaTensor):
+            check_cast(given.dtype, self._dtype, repr(self._name))
             self._meta = MetaTensor(given.init, self._shape, self._dtype)
             if self._data is not None:
                 self._write(self._make(self._layout, self._world.rank, self.slices))
@@ -217,7 +224,7 @@ class Sharded:
         assert self._meta
         try:
             init = self._meta.init
-            return init.make(self._site(layout, rank) if init.keyed else Site(self._shape, self._dtype), box)
+            return init.values(self._site(layout, rank) if init.keyed else Site(self._shape, self._dtype), box)
         except Exception as error:
             error.add_note(f"while initializing {self._name!r}")
             raise

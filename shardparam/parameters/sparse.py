@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from shardparam.base.dtypes import address, as_array, read_only
+from shardparam.base.addresses import address, dense
+from shardparam.base.dtypes import FLOATS, as_array, read_only
 from shardparam.base.errors import WrongTypeError
 from shardparam.comm.communicator import Communicator
 
@@ -26,7 +27,7 @@ class SelectedRows:
                 "give one row of values per row number"
             )
         self._rows = read_only(numbers.astype(np.int64).reshape(-1))
-        self._values = array if numbers.ndim == 1 else array.reshape(numbers.size, *array.shape[numbers.ndim :])
+        self._values = array.reshape(numbers.size, *array.shape[numbers.ndim :])
 
     @property
     def rows(self) -> np.ndarray:
@@ -34,7 +35,7 @@ class SelectedRows:
 
     @property
     def values(self) -> np.ndarray:
-        return self._values
+        return self._values.view()  # whose shape or dtype may be changed without harm
 
     @property
     def dtype(self) -> np.dtype:
@@ -50,7 +51,10 @@ class SelectedRows:
         order = np.argsort(self.rows, kind="stable")
         ordered = self.rows[order]
         edges = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1], [True]])[: len(order) + 1])
-        values = np.ascontiguousarray(self.values)
+        values = dense(self.values)
+        if self.dtype not in FLOATS:  # as given by the user; a parameter's gradient has its float dtype
+            sums = np.add.reduceat(values[order], edges[:-1], dtype=np.uint64 if self.dtype == np.uint64 else np.int64)
+            return SelectedRows(ordered[edges[:-1]], sums)
         out = np.empty((len(edges) - 1, *values.shape[1:]), self.dtype)
         weights = np.ones(len(order)) if weights is None else weights
         add_rows(self.dtype, address(values), math.prod(out.shape[1:]), order, edges, weights, divisor, address(out))
@@ -64,9 +68,9 @@ class SelectedRows:
         """The dense gradient of a table with so many rows, or of a slice of its rows."""
         rows = rows if isinstance(rows, slice) else slice(0, rows)
         mine = self.within(rows).merged()
-        dense = np.zeros((rows.stop - rows.start, *self.values.shape[1:]), self.dtype)
-        dense[mine.rows - rows.start] = mine.values
-        return dense
+        table = np.zeros((rows.stop - rows.start, *self.values.shape[1:]), mine.dtype)
+        table[mine.rows - rows.start] = mine.values
+        return table
 
     def joined(self, other: "SelectedRows") -> "SelectedRows":
         """The sum of two gradients, in new memory."""

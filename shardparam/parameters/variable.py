@@ -14,9 +14,10 @@ from shardparam.base.errors import check_flag
 from shardparam.init.meta import MetaTensor, initializer
 from shardparam.init.streams import next_stream
 from shardparam.layout.layout import Layout
+from shardparam.parameters.interim import Use
 from shardparam.parameters.names import check_name, check_prefix
 from shardparam.parameters.reshard import Movable
-from shardparam.parameters.sharded import edits, refuse_inside_gathered
+from shardparam.parameters.sharded import edits
 from shardparam.parameters.sparse import SelectedRows
 
 
@@ -199,9 +200,9 @@ class Variable(Movable):
     def _twin(self, name: str, meta: MetaTensor | None = None, layout: Layout | None = None) -> Self:
         """A copy with storage of its own: of the same values, or lazy with `meta` and `layout`."""
         self._check_home()
-        if self._gathered:
-            refuse_inside_gathered(f"copy {self._name!r}")
+        self._check_use(Use.READ, "copy")
         twin = self._blank()
+        twin._interim = None
         twin._name = name
         if meta is None:
             twin._data, twin._rows = None if self._data is None else self._data.copy(), copy.deepcopy(self._rows)

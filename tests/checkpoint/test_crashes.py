@@ -16,6 +16,8 @@ import pytest
 import shardparam as sp
 from shardparam.checkpoint import folder
 
+pytestmark = pytest.mark.filterwarnings("ignore:cannot remove")
+
 
 def save(path, value):
     layout = sp.Mesh(x=-1).layout("x")

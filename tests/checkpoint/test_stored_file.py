@@ -1,64 +1,64 @@
 import os
 import pickle
-import sys
+import resource
 
 import numpy as np
 import pytest
 from expect import same_bits
+from safetensors.numpy import save_file
 
 import shardparam as sp
 from shardparam.checkpoint.catalog import open_catalog
 from shardparam.checkpoint.reading import Read
 from shardparam.checkpoint.sharing import blocks_to_check
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="asks Linux about pages")
 VALUES = np.arange(3_000_000, dtype=np.float32).reshape(1500, 2000)
 
 
-@pytest.fixture
-def path(tmp_path):
+@pytest.fixture(params=["ours", "foreign"])
+def file(request, tmp_path):
+    if request.param == "foreign":
+        save_file({"w": VALUES}, tmp_path / "m.safetensors")
+        return tmp_path / "m.safetensors"
     sp.save(tmp_path / "c", [sp.Parameter(VALUES, "w")])
-    return tmp_path / "c"
+    return tmp_path / "c" / "shardparam-00000.safetensors"
 
 
-def test_a_file_that_shrinks_under_a_check_is_an_error_and_not_a_signal(path):
-    (file,) = open_catalog(path).files
-    file.check(file.span_of(range(1)))
-    os.truncate(file.path, 1 << 20)
-    with pytest.raises(sp.CheckpointError, match="cut short"):
-        file.check(file.span_of(range(5, 6)))
+def overwrite(path):
+    with open(path, "r+b") as opened:
+        opened.seek(-4096, os.SEEK_END)
+        opened.write(bytes(4096))
+    os.utime(path, ns=(1, 1))
 
 
-def test_a_file_that_shrinks_after_it_was_read_is_an_error(path):
-    stored = sp.open_checkpoint(path)["w"]
+@pytest.mark.parametrize("spoil", [overwrite, lambda path: os.truncate(path, 1 << 20)])
+def test_a_file_that_changes_after_it_was_read_is_an_error_and_not_a_signal(spoil, file):
+    stored = sp.open_checkpoint(file.parent)["w"]
     same_bits(stored.read(), VALUES)
-    os.truncate(path / "shardparam-00000.safetensors", 1 << 20)
+    spoil(file)
     with pytest.raises(sp.CheckpointError, match="has changed"):
         stored.read()
 
 
-@pytest.mark.ranks(1, 3)
-@pytest.mark.parametrize("entries", [("x", None), (None, "x")])
-def test_a_load_in_place_leaves_nothing_mapped(entries, shared_tmp_path):
-    path, world = shared_tmp_path / "c", sp.world()
-    sp.save(path, [sp.Parameter(VALUES, "w")])
-    w = sp.Parameter(sp.initializer(0, VALUES.shape), "w", layout=sp.Mesh(x=-1).layout(*entries)).init_data()
-    sp.load(path, [w])
-    same_bits(w.data, VALUES[w.slices])
-    world.barrier()
-    with open("/proc/self/maps") as maps:
-        assert str(path) not in maps.read()
-
-
-def test_a_stored_tensor_refuses_to_be_pickled(path):
+def test_a_stored_tensor_refuses_to_be_pickled(file):
     with pytest.raises(TypeError, match="cannot be pickled"):
-        pickle.dumps(sp.open_checkpoint(path)["w"])
+        pickle.dumps(sp.open_checkpoint(file.parent)["w"])
 
 
-def test_a_file_is_mapped_only_when_it_is_needed(path):
-    stored = sp.open_checkpoint(path)
-    with open("/proc/self/maps") as maps:
-        assert stored["w"].shape == VALUES.shape and str(path) not in maps.read()
+def test_more_files_than_descriptors_are_held_through_a_later_save(tmp_path):
+    def save(value):
+        sp.save(tmp_path / "c", [sp.Parameter(np.arange(300.0) + value, "w", layout=sp.Mesh(x=-1).layout("x"))])
+
+    sp.simulate(save, 0, ranks=150)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
+    try:
+        stored = sp.open_checkpoint(tmp_path / "c")["w"]
+        sp.load(tmp_path / "c", [w := sp.Parameter(np.zeros(300), "w")])
+        save(1)
+        assert stored.read().tolist() == w.data.tolist() == list(range(300))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 @pytest.mark.ranks(2, 3, 6)
@@ -67,11 +67,9 @@ def test_each_needed_block_is_checked_by_one_rank_that_needs_it(seed, shared_tmp
     world = sp.world()
     sp.save(shared_tmp_path / "c", [sp.Parameter(sp.initializer(0, 6_000_000), "w")])
     files, rng = open_catalog(shared_tmp_path / "c").files, np.random.default_rng([seed, world.rank])
-    needed = [(n, block) for n, file in enumerate(files) for block in file.unchecked if rng.random() < seed / 3]
-    reads = [Read(files[n], files[n].span_of(range(block, block + 1)), *[None] * 4) for n, block in needed]
-    mine = [
-        (files.index(file), block) for file, found in blocks_to_check(world, files, reads).items() for block in found
-    ]
+    needed = [(n, block) for n, file in enumerate(files) for block in file.blocks if rng.random() < seed / 3]
+    reads = [Read(files[n], files[n].span_of(block), *[None] * 4) for n, block in needed]
+    mine = [(files.index(file), block) for file, block in blocks_to_check(world, files, reads)]
     assert set(mine) <= set(needed)
     checked, wanted = (world.all_gather(np.array(x, int).reshape(-1, 2)) for x in (mine, needed))
     assert sorted(checked.tolist()) == np.unique(wanted, axis=0).tolist()

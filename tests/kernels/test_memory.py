@@ -6,9 +6,9 @@ import pytest
 from expect import same_bits
 
 import shardparam as sp
-from shardparam.base.dtypes import address
+from shardparam.base.addresses import address
 from shardparam.kernels.jit import Kernel
-from shardparam.kernels.memory import addresses, load, pointer, store
+from shardparam.kernels.memory import load, pointer, store
 
 
 @Kernel
@@ -39,9 +39,3 @@ def test_16_bit_conversions_equal_numpys(dtype):
 def test_conversions_on_a_cpu_without_f16c(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "equal_numpys"]
     assert "2 passed" in jobs.passes(command, env={"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)})
-
-
-def test_addresses_are_numpys():
-    base = np.zeros((4, 6))
-    arrays = [base, base[1:], base[:, 2:], np.zeros(()), base[::-1]]
-    assert addresses(arrays).tolist() == [address(a) for a in arrays] == [a.ctypes.data for a in arrays]

@@ -1,0 +1,110 @@
+"""One owner of a rank's state at a time.
+
+An operation is a step, a save, a load or any other collective. While one is under way, another thread's operation
+waits for it, and a signal handler is held back or, where that would cost too much, refused.
+"""
+
+import os
+import re
+import threading
+import weakref
+from typing import Any
+
+from shardparam.base import signals
+from shardparam.base.threads import OWN_PREFIX
+
+_get_ident = threading.get_ident
+
+
+class Owner:
+    """As a context it is an operation, inside which others may run."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.closed_by: str | None = None  # an operation inside which no other may run
+        self.main = threading.main_thread()  # the thread that runs the rank's program
+        self.started: list[threading.Thread] | None = None  # by a simulated rank; a real one has all the process's
+        self.is_agreeing = False  # an operation has yet to find the other ranks, so it has changed nothing
+        self._helper: threading.Thread | None = None
+        self._holds: list[bool] = []  # for each open operation, whether it began to hold back signals
+        _OWNERS.add(self)
+
+    def __enter__(self) -> None:
+        holds = _get_ident() == threading.main_thread().ident and signals.hold()
+        try:
+            self.lock.acquire()
+        except BaseException:
+            if holds:
+                signals.release()
+            raise
+        self._holds.append(holds)
+        if self.closed_by:
+            self.__exit__()
+            raise self.refusal()
+        if holds:
+            self.is_agreeing = True
+
+    def __exit__(self, *_: Any) -> None:
+        holds = self._holds.pop()
+        if holds:
+            self.is_agreeing = False
+        self.lock.release()
+        if holds:
+            signals.release()
+
+    def refusal(self) -> RuntimeError:
+        return RuntimeError(
+            f"cannot start a step, save, load or collective in the middle of {self.closed_by}, as from a signal "
+            "handler or a callback; set a flag there, and act on it between steps"
+        )
+
+    def let_signals_through(self) -> None:
+        """During a long wait: run the held handlers, if the operation can still be left without harm."""
+        if self.is_agreeing:
+            closed, self.closed_by = self.closed_by, self.closed_by or "a wait for other ranks"
+            try:
+                signals.run_pending()
+            finally:
+                self.closed_by = closed
+
+    def threads(self) -> list[threading.Thread]:
+        """The rank's living threads, oldest first, but for shardparam's own."""
+        if self.started is not None:
+            self.started[:] = [thread for thread in self.started if thread.ident is None or thread.is_alive()]
+        found = threading.enumerate() if self.started is None else [self.main, *self.started]
+        return [thread for thread in found if not thread.name.startswith(OWN_PREFIX)]
+
+    def name_helper(self) -> str:
+        """For a thread other than the main one, a name that its counterparts on the other ranks have too.
+
+        Nothing tells which of several threads' calls belong together, so it is empty while another that has made
+        collective calls is alive.
+        """
+        me = threading.current_thread()
+        if self._helper and self._helper is not me and self._helper.is_alive():
+            return ""
+        self._helper, kind = me, _kind(me)
+        alike = [thread for thread in self.threads() if _kind(thread) == kind]
+        return f"{kind!r} number {alike.index(me) + 1 if me in alike else 1}"
+
+    def after_fork(self) -> None:
+        if self.lock.acquire(blocking=False):
+            self.lock.release()
+        else:  # its holder has not come along, and may have left the parameters half changed
+            self.lock, self._holds = threading.RLock(), []
+            self.closed_by = "the operation that another thread was making when this process was forked"
+
+
+def _kind(thread: threading.Thread) -> str:
+    return re.sub(r"[-_]?\d+", "", thread.name)
+
+
+_OWNERS: weakref.WeakSet[Owner] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for owner in _OWNERS:
+        owner.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

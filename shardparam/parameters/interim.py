@@ -1,0 +1,32 @@
+"""States of a variable's values that are not meant to last, and what may be done in each."""
+
+import enum
+from typing import NamedTuple
+
+
+class Use(enum.Flag):
+    READ = enum.auto()  # take the values for the parameter's own, as a clone or a checkpoint of the weights does
+    UPDATE = enum.auto()  # go on from them, as a step does, or a checkpoint that holds an optimizer's state
+    REPLACE = enum.auto()  # overwrite them whole
+
+
+class Interim(NamedTuple):
+    situation: str
+    allows: Use
+
+    def check(self, use: Use, action: str, name: str) -> None:
+        if use not in self.allows:
+            raise RuntimeError(f"cannot {action} {name!r} {self.situation}")
+
+
+GATHERED = Interim("inside `gathered`, where parameters are temporary copies; leave the block first", Use(0))
+AVERAGED = Interim(
+    "inside apply(), where it holds its average: the exit would undo a change, and only the weights alone can be "
+    "saved; leave the block first",
+    Use.READ,
+)
+
+
+def torn_by(operation: str, error: BaseException) -> Interim:
+    cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+    return Interim(f"after {operation} that stopped half way ({cause}); load a checkpoint first", Use.REPLACE)

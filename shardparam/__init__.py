@@ -15,19 +15,19 @@ from shardparam.checkpoint.pinning import checkpoint_exists
 from shardparam.checkpoint.saving import save
 from shardparam.checkpoint.stored import open_checkpoint
 from shardparam.comm.communicator import Communicator
-from shardparam.comm.mesh import Mesh
-from shardparam.comm.simulated import simulate
-from shardparam.comm.world import prepare_rank as _prepare_rank
-from shardparam.comm.world import use_communicator, world
+from shardparam.gradients.sparse import SelectedRows
 from shardparam.init.meta import MetaTensor, initializer
 from shardparam.layout.layout import Layout
 from shardparam.layout.picture import draw
 from shardparam.parameters.parameter import Parameter
 from shardparam.parameters.parameter_tuple import ParameterTuple
 from shardparam.parameters.policies import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue, L1Decay, L2Decay
-from shardparam.parameters.sparse import SelectedRows
 from shardparam.parameters.variable import Variable, VarType
-from shardparam.torch_adapter import from_torch
+from shardparam.runtime.mesh import Mesh
+from shardparam.runtime.simulated import simulate
+from shardparam.runtime.world import prepare_rank as _prepare_rank
+from shardparam.runtime.world import use_communicator, world
+from shardparam.torch.adapter import from_torch
 
 __version__ = "0.1.0"
 

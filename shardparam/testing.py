@@ -19,10 +19,10 @@ import pytest
 from shardparam.base import ambient
 from shardparam.base.errors import CollectiveError
 from shardparam.base.text import name_ranks
-from shardparam.comm import job, launcher, watch, workers
 from shardparam.comm.communicator import Communicator
-from shardparam.comm.simulated import simulate
-from shardparam.comm.world import world
+from shardparam.runtime import job, launcher, watch, workers
+from shardparam.runtime.simulated import simulate
+from shardparam.runtime.world import world
 
 _JOB = pytest.StashKey[Communicator]()
 

@@ -51,4 +51,4 @@ def test_there_is_no_import_cycle():
 
 
 def test_only_the_mpi_transport_imports_mpi4py():
-    assert [m for m in MODULES if any(name.startswith("mpi4py") for name in imports(m))] == ["shardparam.comm.mpi"]
+    assert [m for m in MODULES if any(name.startswith("mpi4py") for name in imports(m))] == ["shardparam.runtime.mpi"]

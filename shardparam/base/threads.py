@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 OWN_PREFIX = "shardparam:"  # of the names of the threads that this package starts for itself
-_share: int | None = None
+_allowed: int | None = None
 
 
 def cores() -> frozenset[int]:
@@ -17,17 +17,17 @@ def cores() -> frozenset[int]:
     return frozenset(range(os.cpu_count() or 1))
 
 
-def share_cores(ranks: int) -> None:
+def divide_cores(ranks: int) -> None:
     """Say that at least `ranks` ranks, this one included, run on this process's cores."""
-    global _share
-    _share = max(1, min(_share or len(cores()), len(cores()) // ranks))
+    global _allowed
+    _allowed = max(1, min(_allowed or len(cores()), len(cores()) // ranks))
 
 
 def count() -> int:
-    """This rank's share of the cores, or the user's OMP_NUM_THREADS where that is lower."""
-    share = _share or len(cores())
+    """How many cores are this rank's, or the user's OMP_NUM_THREADS where that is lower."""
+    allowed = _allowed or len(cores())
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, min(share, int(asked))) if asked.isdigit() else share
+    return max(1, min(allowed, int(asked))) if asked.isdigit() else allowed
 
 
 @functools.cache

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from shardparam.base.errors import CheckpointError, WrongTypeError
 from shardparam.checkpoint.pinning import as_path, file_errors
 from shardparam.comm.group import Details
-from shardparam.parameters.interim import Use
 from shardparam.parameters.members import Members
 from shardparam.parameters.parameter_tuple import ParameterTuple
 from shardparam.parameters.variable import Variable
+from shardparam.slices.interim import Use
 
 Result = TypeVar("Result")
 

@@ -12,15 +12,15 @@ from shardparam.base.dtypes import FLOATS
 from shardparam.base.errors import CheckpointError, check_flag
 from shardparam.checkpoint import manifest, pinning
 from shardparam.checkpoint.catalog import Catalog, Tensor, read_catalog
+from shardparam.checkpoint.checks import blocks_to_check
 from shardparam.checkpoint.contents import Contents, layout_record
 from shardparam.checkpoint.pinned_file import Replaced
 from shardparam.checkpoint.quantized import Quantization
 from shardparam.checkpoint.reading import Read, check_blocks, run_reads
-from shardparam.checkpoint.sharing import blocks_to_check
 from shardparam.layout.boxes import Box, whole
-from shardparam.parameters.interim import Use, torn_by
 from shardparam.parameters.parameter_tuple import ParameterTuple, as_tuple
 from shardparam.parameters.variable import Variable
+from shardparam.slices.interim import Use, torn_by
 
 _FRESH_STARTS = 5  # after another host has deleted the files, as a save does
 

@@ -25,10 +25,10 @@ from shardparam.checkpoint.safetensors_file import (
 from shardparam.checkpoint.stored_file import RecentBlocks, StoredFile
 from shardparam.layout.boxes import Box, overlaps, part, shape_of, whole
 from shardparam.layout.shares import share_layout
-from shardparam.parameters import comparison
-from shardparam.parameters.interim import Use
 from shardparam.parameters.parameter_tuple import ParameterTuple, as_tuple
 from shardparam.parameters.variable import Variable
+from shardparam.slices import comparison
+from shardparam.slices.interim import Use
 
 _LEAST_SHARED_BYTES = 4096  # smaller slices go whole, to each replica in turn
 _SHARED_FOLDER = "a checkpoint's path must be on a file system that all ranks share"

@@ -8,7 +8,7 @@ from typing import Any
 
 import shardparam
 from shardparam.base.errors import CheckpointError
-from shardparam.comm import job
+from shardparam.runtime import job
 
 
 def _count(text: str) -> int:

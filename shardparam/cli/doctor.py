@@ -12,7 +12,7 @@ from shardparam.base import threads
 from shardparam.base.text import size_text
 from shardparam.cli import installation
 from shardparam.cli.rank import THREAD_VARIABLES
-from shardparam.comm import launcher
+from shardparam.runtime import launcher
 
 _SHARED_MEMORY = "/dev/shm"
 _LEAST_FREE = 256 << 20

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from shardparam.comm import launcher
+from shardparam.runtime import launcher
 
 # A process of its own loads the library without starting it, and asks the dynamic linker which file that was.
 _PROBE = """

@@ -7,7 +7,7 @@ import sys
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
-def share_cores(neighbours: int) -> None:
+def divide_cores(neighbours: int) -> None:
     """Give each of so many ranks on this host an equal number of threads, unless the user has set any."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     given = [os.environ[name] for name in THREAD_VARIABLES if name in os.environ]
@@ -16,9 +16,9 @@ def share_cores(neighbours: int) -> None:
 
 
 def main() -> None:
-    share_cores(int(os.environ.get("MPI_LOCALNRANKS") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or 1))
+    divide_cores(int(os.environ.get("MPI_LOCALNRANKS") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or 1))
     from shardparam.cli.script import load_script
-    from shardparam.comm import job
+    from shardparam.runtime import job
 
     is_module, *words = ast.literal_eval(sys.argv[1])
     for stream in (sys.stdout, sys.stderr):

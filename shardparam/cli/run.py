@@ -14,12 +14,12 @@ import numpy as np
 
 from shardparam.base import ambient, threads
 from shardparam.cli import installation
-from shardparam.cli.rank import share_cores
+from shardparam.cli.rank import divide_cores
 from shardparam.cli.script import load_script
-from shardparam.comm import launcher
-from shardparam.comm.process_state import ProcessState
-from shardparam.comm.simulated import run_ranks
-from shardparam.comm.world import world
+from shardparam.runtime import launcher
+from shardparam.runtime.process_state import ProcessState
+from shardparam.runtime.simulated import run_ranks
+from shardparam.runtime.world import world
 
 _RANK = str(Path(__file__).with_name("rank.py"))
 
@@ -44,7 +44,7 @@ def _simulated(ranks: int, words: list[str], module: bool) -> int:
 
     # BLAS rounds differently on another number of threads, so each rank gets what it would get under MPI. The
     # variables reach the libraries that the script loads, and threadpoolctl the one that NumPy has loaded.
-    share_cores(ranks)
+    divide_cores(ranks)
     wanted = os.environ["OPENBLAS_NUM_THREADS"].partition(",")[0]
     limit = min(int(wanted), len(threads.cores())) if wanted.isdecimal() and int(wanted) else None
     execute, process, leave = load_script(words, module), os.getpid(), os._exit

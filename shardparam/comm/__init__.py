@@ -1,1 +1,1 @@
-"""Ranks: a small transport interface with MPI and simulated back ends, and collectives written once above it."""
+"""Collectives, written once above a small transport interface."""

@@ -184,16 +184,16 @@ class Communicator(Group):
         small = array.nbytes * size <= _CARRIED_BYTES
         lengths, raws = zip(*self.collect(call, (array.shape[dim], array.tobytes() if small else None)))
 
-        def share_of(whole: np.ndarray, rank: int) -> np.ndarray:
+        def piece_for(whole: np.ndarray, rank: int) -> np.ndarray:
             return whole if split is None else piece_of(whole, split, size, rank)
 
         if None not in raws:
             arrays = [np.ndarray((*before, n, *after), array.dtype, raw) for n, raw in zip(lengths, raws)]
-            return np.concatenate([share_of(whole, self.rank) for whole in arrays], dim)
+            return np.concatenate([piece_for(whole, self.rank) for whole in arrays], dim)
         if split == dim:
             lengths = tuple(side.stop - side.start for side in (cut(n, size, self.rank) for n in lengths))
-        edges, shape = [0, *itertools.accumulate(lengths)], share_of(array, self.rank).shape
+        edges, shape = [0, *itertools.accumulate(lengths)], piece_for(array, self.rank).shape
         out = allocation.empty((*shape[:dim], edges[-1], *shape[dim + 1 :]), array.dtype)
         places = (out[along(out.shape, dim, slice(a, b))] for a, b in itertools.pairwise(edges))
-        move(self, ((j, share_of(array, j)) for j in range(size)), enumerate(places))
+        move(self, ((j, piece_for(array, j)) for j in range(size)), enumerate(places))
         return out

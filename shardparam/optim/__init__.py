@@ -1,7 +1,7 @@
 """Optimizers whose state is sharded over replicas."""
 
 from shardparam.optim.average import ModelAverage
+from shardparam.optim.classic import SGD, Adam, AdamW
 from shardparam.optim.optimizer import Optimizer
-from shardparam.optim.rules import SGD, Adam, AdamW
 
 __all__ = ["SGD", "Adam", "AdamW", "ModelAverage", "Optimizer"]

@@ -12,8 +12,8 @@ from shardparam.base.errors import check_flag, check_integer, check_number
 from shardparam.comm.group import Details
 from shardparam.comm.plan import Plan
 from shardparam.optim.state import State, count_in, counter
-from shardparam.parameters.interim import AVERAGED
 from shardparam.parameters.parameter_tuple import ParameterTuple, as_tuple
+from shardparam.slices.interim import AVERAGED
 
 if TYPE_CHECKING:
     from shardparam.optim.pipeline import Task

@@ -13,11 +13,11 @@ from shardparam.comm.group import Details
 from shardparam.optim import columns as c
 from shardparam.optim.clipping import Norms, clip_of
 from shardparam.optim.state import Slots, State, count_in, counter
-from shardparam.parameters.interim import Use
 from shardparam.parameters.parameter import Parameter
 from shardparam.parameters.parameter_tuple import ParameterTuple, as_tuple
 from shardparam.parameters.policies import ClipGradByValue, L1Decay, L2Decay, Regularizer, check_clip
-from shardparam.parameters.sharded import edits
+from shardparam.slices.interim import Use
+from shardparam.slices.slice import edits
 
 if TYPE_CHECKING:
     from shardparam.optim.pipeline import Pipeline

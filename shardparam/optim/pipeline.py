@@ -12,14 +12,14 @@ from shardparam.base.addresses import address
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.group import Details
 from shardparam.comm.plan import Plan
+from shardparam.gradients.buckets import DenseSum, Written
+from shardparam.gradients.reduction import Reducer
+from shardparam.gradients.sparse import SelectedRows
 from shardparam.kernels.table import Table
 from shardparam.optim import columns as c
 from shardparam.optim import kernels
 from shardparam.optim.clipping import Norms
 from shardparam.optim.state import COUNTER, State
-from shardparam.parameters.buckets import DenseSum, Written
-from shardparam.parameters.reduction import Reducer
-from shardparam.parameters.sparse import SelectedRows
 
 
 class Task:

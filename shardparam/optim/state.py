@@ -8,14 +8,14 @@ import numpy as np
 from shardparam.base.addresses import address
 from shardparam.base.dtypes import FLOATS
 from shardparam.comm.plan import Plan
+from shardparam.gradients.buckets import Route, route_alone, route_over_replicas
 from shardparam.init.initializer import Zero
 from shardparam.init.meta import MetaTensor
 from shardparam.layout.shares import share_layout
 from shardparam.optim import columns as c
-from shardparam.parameters.buckets import Route, route_alone, route_over_replicas
 from shardparam.parameters.members import Members
 from shardparam.parameters.parameter import Parameter
-from shardparam.parameters.sharded import edits
+from shardparam.slices.slice import edits
 
 Slots = Callable[[np.dtype], dict[str, np.dtype]]  # for a parameter's dtype, the names and dtypes of its state
 COUNTER = MetaTensor(Zero(), (), np.dtype(np.int64))

@@ -1,1 +1,1 @@
-"""Variables, parameters and their tuples: values, gradients and resharding."""
+"""What users declare: variables, parameters and their tuples."""

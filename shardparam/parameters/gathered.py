@@ -9,17 +9,17 @@ import numpy as np
 
 from shardparam.base.dtypes import read_only
 from shardparam.comm.views import end_to_end, move, piece_edges
+from shardparam.gradients.all_reduce import reduce_into_buffers, reducer_over_replicas
+from shardparam.gradients.buckets import DenseSum, Route
+from shardparam.gradients.gradient import Averaged, Gradient, scaled
+from shardparam.gradients.reduction import Reducer, check_weight
+from shardparam.gradients.sparse import SelectedRows
 from shardparam.layout.boxes import Shape, piece_of
 from shardparam.layout.layout import Layout, ranks_along
-from shardparam.parameters.all_reduce import reduce_into_buffers, reducer_over_replicas
-from shardparam.parameters.buckets import DenseSum, Route
-from shardparam.parameters.gradient import Averaged, Gradient, scaled
-from shardparam.parameters.interim import GATHERED
 from shardparam.parameters.members import Members
 from shardparam.parameters.parameter import Parameter
-from shardparam.parameters.reduction import Reducer, check_weight
-from shardparam.parameters.sparse import SelectedRows
 from shardparam.parameters.variable import Variable
+from shardparam.slices.interim import GATHERED
 
 _SWAPPED = ("_layout", "_box", "_data", "_local", "_reduced", "_averaged", "_owned", "_interim")
 

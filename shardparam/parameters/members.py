@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 from shardparam.base.errors import WrongTypeError
 from shardparam.comm.group import Details
-from shardparam.comm.world import world
-from shardparam.parameters.interim import Use
 from shardparam.parameters.parameter import Parameter
-from shardparam.parameters.sharded import edits
 from shardparam.parameters.variable import Variable
+from shardparam.runtime.world import world
+from shardparam.slices.interim import Use
+from shardparam.slices.slice import edits
 
 Cached = TypeVar("Cached")
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from shardparam.base.errors import WrongTypeError, check_flag, check_number
+from shardparam.gradients.gradient import Differentiable
 from shardparam.layout.layout import Layout
-from shardparam.parameters.gradient import Differentiable
 from shardparam.parameters.policies import check_clip, check_regularizer
-from shardparam.parameters.sharded import Sharded, edits
+from shardparam.slices.slice import Sharded, edits
 
 
 def _check_axes(value: Any, what: str) -> tuple[str, ...]:

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 from typing import Any, Self
 
 from shardparam.base.errors import WrongTypeError, check_number
+from shardparam.gradients.all_reduce import all_reduce_grads
 from shardparam.parameters import replicas
-from shardparam.parameters.all_reduce import all_reduce_grads
 from shardparam.parameters.gathered import gathered
 from shardparam.parameters.members import Members
 from shardparam.parameters.names import check_prefix

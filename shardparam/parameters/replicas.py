@@ -12,10 +12,10 @@ from shardparam.comm.plan import Plan, broadcast_edges
 from shardparam.comm.views import move
 from shardparam.init.initializer import FromArray, Initializer
 from shardparam.layout.boxes import part
-from shardparam.parameters import comparison
-from shardparam.parameters.interim import Use
 from shardparam.parameters.members import Members
 from shardparam.parameters.variable import Variable
+from shardparam.slices import comparison
+from shardparam.slices.interim import Use
 
 # What a rank has of a variable: a recipe, the uncut array, its slice, or a slice that is known to agree.
 _RECIPE, _WHOLE, _SLICE, _SYNCED = 1, 2, 4, 8

@@ -11,14 +11,14 @@ import numpy as np
 from shardparam.base import ambient
 from shardparam.base.dtypes import as_dtype
 from shardparam.base.errors import check_flag
+from shardparam.gradients.sparse import SelectedRows
 from shardparam.init.meta import MetaTensor, initializer
 from shardparam.init.streams import next_stream
 from shardparam.layout.layout import Layout
-from shardparam.parameters.interim import Use
 from shardparam.parameters.names import check_name, check_prefix
-from shardparam.parameters.reshard import Movable
-from shardparam.parameters.sharded import edits
-from shardparam.parameters.sparse import SelectedRows
+from shardparam.slices.interim import Use
+from shardparam.slices.reshard import Movable
+from shardparam.slices.slice import edits
 
 
 class VarType(enum.StrEnum):

@@ -9,8 +9,8 @@ from safetensors.numpy import save_file
 
 import shardparam as sp
 from shardparam.checkpoint.catalog import open_catalog
+from shardparam.checkpoint.checks import blocks_to_check
 from shardparam.checkpoint.reading import Read
-from shardparam.checkpoint.sharing import blocks_to_check
 
 VALUES = np.arange(3_000_000, dtype=np.float32).reshape(1500, 2000)
 

@@ -7,12 +7,12 @@ import numpy as np
 from shardparam.base.addresses import address
 from shardparam.base.dtypes import NAMES, as_array, read_only
 from shardparam.base.errors import WrongTypeError
+from shardparam.gradients.gradient import Gradient
+from shardparam.gradients.sparse import SelectedRows
 from shardparam.init.meta import MetaTensor, initializer
 from shardparam.layout.layout import Layout
-from shardparam.parameters.gradient import Gradient
 from shardparam.parameters.parameter import Parameter
 from shardparam.parameters.parameter_tuple import ParameterTuple
-from shardparam.parameters.sparse import SelectedRows
 from shardparam.parameters.variable import Variable
 
 

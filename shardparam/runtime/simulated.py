@@ -12,10 +12,10 @@ from typing import Any, NoReturn, TypeVar
 from shardparam.base import ambient
 from shardparam.base.errors import CollectiveError, check_integer
 from shardparam.base.text import name_ranks
-from shardparam.comm import workers
 from shardparam.comm.communicator import Communicator
-from shardparam.comm.process_state import ProcessState
 from shardparam.comm.transport import Span, Transport, report_seconds, user_line
+from shardparam.runtime import workers
+from shardparam.runtime.process_state import ProcessState
 
 Result = TypeVar("Result")
 

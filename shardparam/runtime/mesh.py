@@ -5,8 +5,8 @@ from typing import Any, Self
 
 from shardparam.base.errors import WrongTypeError, check_integer
 from shardparam.comm.communicator import Communicator
-from shardparam.comm.world import world
 from shardparam.layout.layout import Layout, ranks_along
+from shardparam.runtime.world import world
 
 
 class Mesh:

@@ -14,7 +14,7 @@ from types import ModuleType, TracebackType
 from typing import Any, NoReturn
 
 from shardparam.base import ambient, threads
-from shardparam.comm import launcher, watch
+from shardparam.runtime import launcher, watch
 
 _ELECTION_SECONDS = 0.2
 _JOIN_AT_EXIT_SECONDS = 10.0
@@ -29,7 +29,7 @@ def start_mpi() -> ModuleType:
     """Start MPI if need be, check that it matches the launcher, and return the back end."""
     launch = launcher.launch()
     try:
-        from shardparam.comm import mpi
+        from shardparam.runtime import mpi
     except (ImportError, RuntimeError) as error:
         raise RuntimeError(launcher.NO_LIBRARY) from error
     if launch and launch.size not in (None, mpi.WORLD.size):

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from shardparam.comm import watch
 from shardparam.comm.transport import Span, report_seconds, user_line
-from shardparam.comm.watch import DATA, NOTES, Need, WatchedTransport
+from shardparam.runtime import watch
+from shardparam.runtime.watch import DATA, NOTES, Need, WatchedTransport
 
 _CONTROL = 2  # the third tag, after the two channels
 _memory, _all_done = MPI.buffer.fromaddress, MPI.Request.Testall

@@ -7,8 +7,8 @@ import numpy as np
 from shardparam.base import ambient
 from shardparam.base.dtypes import FLOATS, as_array, read_only, widened
 from shardparam.base.errors import WrongTypeError
+from shardparam.gradients.sparse import SelectedRows
 from shardparam.layout.layout import Layout
-from shardparam.parameters.sparse import SelectedRows
 from shardparam.parameters.variable import Variable
 
 Gradient = np.ndarray | SelectedRows

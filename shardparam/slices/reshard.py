@@ -9,8 +9,8 @@ from shardparam.comm.group import Group
 from shardparam.comm.views import move
 from shardparam.layout.boxes import Shape, overlaps, part
 from shardparam.layout.layout import Layout, replicated
-from shardparam.parameters.interim import Use
-from shardparam.parameters.sharded import Sharded
+from shardparam.slices.interim import Use
+from shardparam.slices.slice import Sharded
 
 
 def _move_slice(world: Group, data: np.ndarray, shape: Shape, old: Layout, new: Layout, out: np.ndarray) -> np.ndarray:

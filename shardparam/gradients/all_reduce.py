@@ -5,11 +5,11 @@ import numpy as np
 from shardparam.base import allocation
 from shardparam.base.dtypes import read_only
 from shardparam.base.errors import check_flag
-from shardparam.parameters.buckets import Written, route_over_replicas
-from shardparam.parameters.gradient import frozen
+from shardparam.gradients.buckets import Written, route_over_replicas
+from shardparam.gradients.gradient import frozen
+from shardparam.gradients.reduction import Reducer, Schedule
 from shardparam.parameters.members import Members
 from shardparam.parameters.parameter import Parameter
-from shardparam.parameters.reduction import Reducer, Schedule
 
 
 def all_reduce_grads(members: Members, mean: bool, weight: float | None) -> None:

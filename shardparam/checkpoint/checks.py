@@ -1,4 +1,4 @@
-"""How the ranks of a host, which see the same bytes, share the checks of a load."""
+"""How the ranks of a host, which see the same bytes, divide the checks of a load."""
 
 import itertools
 
@@ -8,7 +8,7 @@ from shardparam.checkpoint.reading import Block, Read
 from shardparam.checkpoint.stored_file import StoredFile
 from shardparam.comm.group import Group
 
-_RUN_BLOCKS = 2  # longer runs share a load less evenly
+_RUN_BLOCKS = 2  # longer runs divide a load less evenly
 
 
 def blocks_to_check(host: Group, files: list[StoredFile], reads: list[Read]) -> list[Block]:
@@ -18,7 +18,7 @@ def blocks_to_check(host: Group, files: list[StoredFile], reads: list[Read]) -> 
     for read in reads:
         blocks, start = read.file.blocks_of(read.span), start_of[read.file]
         needed[start + blocks.start : start + blocks.stop] = True
-    raws = host.collect("load: sharing out the checks", np.packbits(needed).tobytes())
+    raws = host.collect("load: dividing the checks", np.packbits(needed).tobytes())
     packed = np.frombuffer(b"".join(raws), np.uint8).reshape(host.size, len(raws[0]))
     found: list[Block] = []
     for number, (file, (start, stop)) in enumerate(zip(files, itertools.pairwise(starts))):

@@ -12,10 +12,10 @@ from shardparam.base.errors import CollectiveError, check_number
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.group import Details
 from shardparam.comm.plan import Plan
-from shardparam.parameters.buckets import Bucket, DenseSum, Route, Weighing
-from shardparam.parameters.gradient import Averaged, Gradient
+from shardparam.gradients.buckets import Bucket, DenseSum, Route, Weighing
+from shardparam.gradients.gradient import Averaged, Gradient
+from shardparam.gradients.sparse import SelectedRows, reduce_rows
 from shardparam.parameters.parameter import Parameter
-from shardparam.parameters.sparse import SelectedRows, reduce_rows
 
 # What a rank has for a parameter. The world's flags are the OR of all ranks'.
 _LOCAL, _DENSE, _REDUCED, _UNREDUCED, _FROZEN = 1, 2, 4, 8, 16

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardparam.base import ambient, threads
-from shardparam.comm import job, launcher, workers
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.transport import Alone
-from shardparam.comm.watch import WatchedTransport
+from shardparam.runtime import job, launcher, workers
+from shardparam.runtime.watch import WatchedTransport
 
 
 def world() -> Communicator:
@@ -59,7 +59,7 @@ def _join(comm: Any) -> Communicator:
         host, cores = os.uname().nodename, threads.cores()
         places = joined.collect("joining the world", (host, cores))
         transport.neighbours = tuple(rank for rank, (other, _) in enumerate(places) if other == host)
-        threads.share_cores(sum(other == host and not cores.isdisjoint(theirs) for other, theirs in places))
+        threads.divide_cores(sum(other == host and not cores.isdisjoint(theirs) for other, theirs in places))
     return joined
 
 

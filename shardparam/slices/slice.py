@@ -9,13 +9,13 @@ from shardparam.base import allocation, ambient
 from shardparam.base.casts import check_cast, check_values
 from shardparam.base.dtypes import NAMES, as_array, as_dtype, as_global_array, float64
 from shardparam.base.errors import WrongTypeError
-from shardparam.comm.world import world
 from shardparam.init.initializer import FromArray, Initializer, Seeded, Site
 from shardparam.init.meta import MetaTensor
 from shardparam.init.streams import Stream, mix, next_stream, stream_key
 from shardparam.layout.boxes import Box, Shape, part, shape_of, whole
 from shardparam.layout.layout import Layout, as_layout, replicated
-from shardparam.parameters.interim import Interim, Use
+from shardparam.runtime.world import world
+from shardparam.slices.interim import Interim, Use
 
 
 class _Edits:

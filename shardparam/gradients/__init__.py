@@ -1,0 +1,1 @@
+"""Gradients: their parts on one rank, and their sums over micro-batches and ranks."""

@@ -1,0 +1,1 @@
+"""Where ranks come from: launchers, MPI and the simulator, and the life of a process in a job."""

@@ -1,0 +1,1 @@
+"""PyTorch modules as parameters. PyTorch itself is imported only when one is given."""

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import pytest
 
@@ -20,9 +20,12 @@ from shardparam.base import ambient
 from shardparam.base.errors import CollectiveError
 from shardparam.base.text import name_ranks
 from shardparam.comm.communicator import Communicator
-from shardparam.runtime import job, launcher, watch, workers
+from shardparam.runtime import launcher, watch, workers
 from shardparam.runtime.simulated import simulate
 from shardparam.runtime.world import world
+
+if TYPE_CHECKING:
+    from shardparam.runtime.mpi import MpiTransport
 
 _JOB = pytest.StashKey[Communicator]()
 
@@ -42,7 +45,8 @@ def pytest_configure(config: pytest.Config) -> None:
         config.stash[_JOB] = world()
         reporter = config.pluginmanager.get_plugin("terminalreporter")
         if world().rank and reporter:  # rank 0 reports for all
-            reporter._tw = type(reporter._tw)(io.StringIO())
+            config.pluginmanager.unregister(reporter)
+            config.pluginmanager.register(type(reporter)(config, io.StringIO()), "terminalreporter")
             config.option.xmlpath = None
 
 
@@ -119,7 +123,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         simulate(lambda: test(**arguments), ranks=count)
         return True
     real.agree(f"the test {pyfuncitem.nodeid}")
-    if transport := job.start_mpi().first_ranks(real.transport, count):
+    if transport := cast("MpiTransport", real.transport).first_ranks(count):
         transport.neighbours = tuple(rank for rank in real.transport.neighbours if rank < count)
         with _world_of(transport):
             test(**arguments)

@@ -1,6 +1,7 @@
 """Assertions and inputs that many tests share."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -41,5 +42,16 @@ def matrix_layouts(mesh):
 
 
 def bytes_sent():
-    """By this simulated rank; real ranks keep no count."""
-    return getattr(sp.world().transport, "bytes_sent", 0)
+    return sp.world().transport.bytes_sent
+
+
+def peak_memory(work):
+    """How far this process's resident memory rose during `work`, in bytes, and its result. NumPy's tracing would
+    miss the arrays that lie in pages of our own."""
+
+    def status(field):
+        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+    Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
+    before, result = status("VmRSS"), work()
+    return status("VmHWM") - before, result

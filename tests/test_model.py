@@ -159,6 +159,30 @@ class Program:
             t.reduce(self.weights)
         self.update()
 
+    def accumulate(self):
+        self.divide_the_work()
+        passes = [self.draw_weights(least=0) for _ in range(self.rng.integers(1, 4))]
+        total, sums = sum(passes), {}
+        if not total.all():  # then some slices would have no samples at all
+            passes[0] = passes[0] + 1
+            total = sum(passes)
+        for weights in self.optimizer.accumulate(passes, weight=lambda weights: weights[self.rank]):
+            given = {False: self.give(self.some(self.by_hand))}
+            with self.params.gathered("dp"):
+                given[True] = self.give(self.some(self.in_blocks), gathered=True)
+            for gathered, by_parameter in given.items():
+                for t, terms in by_parameter.items():
+                    for rank, term in terms.items():
+                        if weights[rank]:
+                            by_rank = sums.setdefault((t, gathered), {})
+                            by_rank[rank] = by_rank.get(rank, 0) + term * weights[rank] / total[rank]
+        for (t, gathered), terms in sums.items():
+            t.add_done(t.mean(terms, total, gathered))
+        if self.rng.random() < 0.3:
+            self.scale()
+        self.optimizer.step()
+        self.update()
+
     def update(self):
         active = [t for t in self.tracked if t.done is not None]
         for t in active:
@@ -182,8 +206,16 @@ class Program:
         sp.load(self.folder, self.params, self.optimizer)
 
     def run(self):
-        actions = [self.step, self.step, self.step, self.freeze, self.resume, self.params.broadcast]
-        for action in self.rng.choice(actions, 10):
+        actions = [
+            self.step,
+            self.step,
+            self.accumulate,
+            self.accumulate,
+            self.freeze,
+            self.resume,
+            self.params.broadcast,
+        ]
+        for action in self.rng.choice(actions, 12):
             action()
         self.params.check_replicas()
         results = [t.p.gather() for t in self.tracked]

@@ -142,9 +142,9 @@ class LayerHelper:
     def set_variable_initializer(self, var: Variable, initializer: Any) -> None:
         """Give a variable its values: lazily, or at once if it is already in memory."""
         init = as_initializer(initializer)
-        if var._empty and not isinstance(init, FromArray):
+        if var.slice.is_empty and not isinstance(init, FromArray):
             raise ValueError(f"{var.name!r} has no shape to initialize; make it with shape=...")
-        shape = init.array.shape if var._empty and isinstance(init, FromArray) else var.shape
+        shape = init.array.shape if var.slice.is_empty and isinstance(init, FromArray) else var.shape
         var.set_parameter_data(_meta(var.name, init, shape, var.dtype))
 
     def to_variable(self, value: Any, name: str | None = None) -> Variable:

@@ -7,7 +7,7 @@ from shardparam.base.errors import WrongTypeError, check_flag, check_integer
 from shardparam.init.initializer import Initializer
 from shardparam.init.meta import as_initializer
 from shardparam.parameters.names import check_name
-from shardparam.parameters.parameter import SETTINGS
+from shardparam.parameters.parameter import SETTING_CHECKS
 from shardparam.parameters.policies import Clip, Regularizer
 
 
@@ -31,7 +31,7 @@ class ParamAttr:
         if name is None and self.name is not None:
             raise ValueError("a ParamAttr's name cannot be empty; pass None to have one generated")
         owner = f"of ParamAttr({name!r})"
-        checks = {"trainable": check_flag, "layerwise_parallel": check_flag} | {k: v[0] for k, v in SETTINGS.items()}
+        checks = {"trainable": check_flag, "layerwise_parallel": check_flag} | SETTING_CHECKS
         self.__dict__.update({key: check(getattr(self, key), f"{key} {owner}") for key, check in checks.items()})
         self.__dict__.update(
             name=name, initializer=None if self.initializer is None else as_initializer(self.initializer)
@@ -39,7 +39,7 @@ class ParamAttr:
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments of `Parameter` that this stands for, besides the name and the value."""
-        return {key: getattr(self, key) for key in ("trainable", "layout", "layerwise_parallel", *SETTINGS)}
+        return {key: getattr(self, key) for key in ("trainable", "layout", "layerwise_parallel", *SETTING_CHECKS)}
 
     @staticmethod
     def to_attr(attr: Any) -> Any:

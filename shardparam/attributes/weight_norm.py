@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardparam.base.addresses import address
+from shardparam.gradients import values
 from shardparam.init.initializer import Site
 from shardparam.init.meta import MetaTensor
 from shardparam.layout.boxes import Box
@@ -16,7 +17,7 @@ from shardparam.parameters.replicas import Derived
 
 def _crossed_axes(v: Parameter, dim: int | None) -> tuple[int, ...]:
     """The axes that cut a norm into parts. A layerwise parameter's norms are its own."""
-    by_dim = () if v._layerwise else v._placement.axes_by_dim
+    by_dim = () if v.layerwise_parallel else v.slice.placement.grid.axes_by_dim
     return tuple(sorted(axis for d, axes in enumerate(by_dim) if d != dim for axis in axes))
 
 
@@ -31,14 +32,16 @@ def _dots(v: Parameter, dim: int | None, *others: np.ndarray) -> np.ndarray:
     """Collective over the ranks that share the norms: the norms' squares, then `v`'s products with `others`."""
     from shardparam.attributes.norm_kernels import dots
 
-    data, layout = v._array("take the norm of"), v._placement
+    data, layout = v.slice.values("take the norm of"), v.slice.placement.grid
     before, kept, after = _sizes(data, dim)
     sums = np.zeros((1 + len(others), kept))
     for other, out in zip((data, *others), sums):
         dots(data.dtype, address(data), address(other), before, after, out)
-    group = v._world.among(ranks_along(layout.dev_mat, _crossed_axes(v, dim), v._world.rank))
-    group.agree(f"the weight norm of {v.name!r} ({v._declaration()}, dim={dim}){' backward' * len(others)}")
-    return group.all_reduce(sums).reshape(len(sums), *(n if d == dim else 1 for d, n in enumerate(data.shape)))
+    world = v.slice.world
+    group = world.among(ranks_along(layout.dev_mat, _crossed_axes(v, dim), world.rank))
+    with group.operation:
+        group.agree(f"the weight norm of {v.name!r} ({v.slice.declaration}, dim={dim}){' backward' * len(others)}")
+        return group.all_reduce(sums).reshape(len(sums), *(n if d == dim else 1 for d, n in enumerate(data.shape)))
 
 
 class _NormOf(Derived):
@@ -79,7 +82,7 @@ class WeightNorm:
         return layout and layout.with_axes(axes if d == self.dim else () for d, axes in enumerate(layout.axes_by_dim))
 
     def _gain(self) -> np.ndarray:
-        g = self.g._array("use")
+        g = self.g.slice.values("use")
         if self.dim is not None and self.g.slices[self.dim] != self.v.slices[self.dim]:
             raise ValueError(
                 f"{self.g.name!r} and {self.v.name!r} are cut differently along dim {self.dim}; "
@@ -95,12 +98,12 @@ class WeightNorm:
 
     def backward(self, dw: Any) -> None:
         """Collective over the ranks that share a norm: accumulate both gradients from that of the weight's slice."""
-        gain, dw = self._gain(), self.v._dense(self.v._fitted(dw))
+        gain, dw = self._gain(), values.as_dense(self.v.slice, values.fitted(self.v.slice, dw))
         squares, products = _dots(self.v, self.dim, dw)
         inverse = _inverse_root(squares)
         dg = products * inverse
         self.g.accumulate_grad(dg)
-        self.v._add_fresh(self._blend(dw, gain * inverse, -gain * dg * inverse * inverse))
+        self.v.gradient.add(self._blend(dw, gain * inverse, -gain * dg * inverse * inverse), is_fresh=True)
 
     def _blend(self, x: np.ndarray, of_x: np.ndarray, of_v: np.ndarray) -> np.ndarray:
         from shardparam.attributes.norm_kernels import blend

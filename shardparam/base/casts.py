@@ -1,6 +1,7 @@
 """The rule for changing a value's dtype: a float may be rounded, but nothing overflows, wraps or loses a fraction."""
 
 import functools
+import importlib
 from typing import Any
 
 import numpy as np
@@ -26,10 +27,7 @@ def _limits(dtype: np.dtype) -> tuple[float, float, int]:
     if dtype.kind in "biu":
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         return low, high, high.bit_length()
-    finfo: Any = np.finfo
-    if not np.issubdtype(dtype, np.floating):
-        from ml_dtypes import finfo
-    info = finfo(dtype)
+    info = (np if np.issubdtype(dtype, np.floating) else importlib.import_module("ml_dtypes")).finfo(dtype)
     return -float(info.max), float(info.max), info.nmant + 1
 
 

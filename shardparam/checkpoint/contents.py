@@ -1,4 +1,4 @@
-"""What `save` and `load` share: the variables by stored name, and failing on all ranks together."""
+"""What `save` and `load` have in common: the variables by stored name, and failing on all ranks together."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -8,11 +8,18 @@ from shardparam.base.errors import CheckpointError, WrongTypeError
 from shardparam.checkpoint.pinning import as_path, file_errors
 from shardparam.comm.group import Details
 from shardparam.parameters.members import Members
-from shardparam.parameters.parameter_tuple import ParameterTuple
 from shardparam.parameters.variable import Variable
 from shardparam.slices.interim import Use
 
 Result = TypeVar("Result")
+
+
+def _listed(action: str, optimizer: Any) -> list[Any]:
+    owners = [] if optimizer is None else list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    for owner in owners:
+        if isinstance(owner, type) or not hasattr(owner, "stored_state"):
+            raise WrongTypeError(f"{action} takes an optimizer of sp.optim or a list of them, not {owner!r}")
+    return owners
 
 
 class Contents:
@@ -20,24 +27,23 @@ class Contents:
         members.begin(action, use)
         self.action, self.path, self.world = action, as_path(path), members.world
         self.state: dict[str, Variable] = {}
-        self.optional: set[str] = set()  # the state of frozen parameters
+        self.optional: set[str] = set()
+        self.stored = [stored for owner in _listed(action, optimizer) for stored in owner.stored_state()]
         kinds: Counter[str] = Counter()
-        for owner in [] if optimizer is None else optimizer if isinstance(optimizer, list | tuple) else [optimizer]:
-            if isinstance(owner, type) or not isinstance(state := getattr(owner, "state", None), ParameterTuple):
-                raise WrongTypeError(f"{action} takes an optimizer of sp.optim or a list of them, not {owner!r}")
-            kinds[owner.kind] += 1
-            prefix = f"optimizer/{owner.kind}{kinds[owner.kind] if kinds[owner.kind] > 1 else ''}/"
-            dormant = {prefix + v.name: v for v in owner.dormant_state}
-            self.state |= dict(sorted(({prefix + v.name: v for v in state} | dormant).items()))
-            self.optional |= dormant.keys()
+        for kind, required, optional, _ in self.stored:
+            kinds[kind] += 1
+            prefix = f"optimizer/{kind}{kinds[kind] if kinds[kind] > 1 else ''}/"
+            if any(key.startswith(prefix) for key in self.state):
+                raise ValueError(f"the states of two optimizers would both be stored as {prefix!r}; rename a rule")
+            self.state |= dict(sorted({prefix + v.name: v for v in (*required, *optional)}.items()))
+            self.optional |= {prefix + v.name for v in optional}
         self.variables = members.by_key | self.state
         for key in members.by_key.keys() & self.state.keys():
             raise ValueError(f"the parameter name {key!r} is that of optimizer state; rename it")
         for variable in self.variables.values():
-            variable._refuse_empty()
-            variable._check_use(use, action)
-        state_lines = (f"{key!r} {v._declaration()}" for key, v in self.state.items())
-        self.details = Details([*members.details.lines, *state_lines])
+            variable.slice.refuse_empty()
+            variable.slice.check_use(use, action)
+        self.details = members.details + Details.of(f"{key!r} {v.slice.declaration}" for key, v in self.state.items())
 
     def together(self, phase: str, work: Callable[[], Result]) -> Result:
         """Collective over the world: run `work` here, and raise on every rank if it fails on any."""

@@ -30,13 +30,16 @@ def _source(catalog: Catalog, key: str, v: Variable) -> tuple[Tensor | None, Box
     record = catalog.manifest
     if not (record and key in record.layerwise):
         return catalog.tensors.get(key), v.slices
-    if not v._layerwise or (record.ranks, record.layerwise[key]) != (v._world.size, layout_record(v)):
+    if not v.slice.placement.layerwise or (record.ranks, record.layerwise[key]) != (
+        v.slice.world.size,
+        layout_record(v),
+    ):
         raise CheckpointError(
             f"{key!r} was saved layerwise_parallel, as {record.ranks} ranks' own copies with the layout "
             f"{record.layerwise[key]}; load it with that flag, rank count and layout, or take "
             f"{manifest.copy_name(key, 0)!r} from open_checkpoint"
         )
-    return catalog.tensors.get(manifest.copy_name(key, v._world.rank)), whole(v.slice_shape)
+    return catalog.tensors.get(manifest.copy_name(key, v.slice.world.rank)), whole(v.slice_shape)
 
 
 def _check_fits(catalog: Catalog, key: str, v: Variable, tensor: Tensor) -> None:
@@ -138,22 +141,22 @@ class _Load:
             except BaseException as error:
                 for key, v in contents.variables.items():
                     if v.is_init and key not in self.missing:
-                        v._set_interim(torn_by("a load", error))
+                        v.slice.interim = torn_by("a load", error)
                 raise
 
     def finish(self) -> None:
         """Collective over the world: mark what was loaded, and initialize the rest."""
         contents = self.contents
+        missing = {contents.variables[key] for key in self.missing}
         for v, data in self.fresh.items():
-            v._adopt(data)
-        for key in contents.variables.keys() - set(self.missing):
-            contents.variables[key]._synced, contents.variables[key]._meta = True, None
-            contents.variables[key]._set_interim(None)
-        for key in contents.state.keys() & self.missing:
-            if contents.state[key].is_init:
-                contents.state[key].data = np.zeros_like(contents.state[key].data)
+            v.slice.adopt(data)
+        for v in contents.variables.values():
+            if v not in missing:
+                v.slice.synced, v.slice.recipe, v.slice.interim = True, None, None
         if unset := [contents.variables[key] for key in self.missing if key not in contents.state]:
             ParameterTuple(unset).init_data()
+        for stored in contents.stored:
+            stored.after_load(missing)
 
 
 def _read_one_save(contents: Contents, strict: bool) -> _Load:
@@ -168,7 +171,7 @@ def load(path: Any, params: Any, optimizer: Any = None, strict: bool = True) -> 
 
     `path` is a checkpoint of any layout and rank count, a safetensors file, an index, or a folder of such files.
     """
-    members = as_tuple(params)._members
+    members = as_tuple(params).members
     with members.world.operation:
         contents = Contents("load", Use.REPLACE, path, members, optimizer)
         members.world.agree(f"load({contents.path!r}, strict={check_flag(strict, 'strict')})", details=contents.details)

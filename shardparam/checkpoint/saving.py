@@ -24,14 +24,13 @@ from shardparam.checkpoint.safetensors_file import (
 )
 from shardparam.checkpoint.stored_file import RecentBlocks, StoredFile
 from shardparam.layout.boxes import Box, overlaps, part, shape_of, whole
-from shardparam.layout.shares import share_layout
 from shardparam.parameters.parameter_tuple import ParameterTuple, as_tuple
 from shardparam.parameters.variable import Variable
 from shardparam.slices import comparison
 from shardparam.slices.interim import Use
 
-_LEAST_SHARED_BYTES = 4096  # smaller slices go whole, to each replica in turn
-_SHARED_FOLDER = "a checkpoint's path must be on a file system that all ranks share"
+_LEAST_CUT_BYTES = 4096  # smaller slices go whole, to each replica in turn
+_COMMON_FOLDER = "a checkpoint's path must be on a file system that all ranks share"
 
 
 class _Part(NamedTuple):
@@ -41,23 +40,23 @@ class _Part(NamedTuple):
 
     def values(self) -> np.ndarray:
         v = self.variable
-        return part(v.data if v.is_init else v.preview(v._world.rank), self.local)  # unused state stays lazy
+        return part(v.data if v.is_init else v.preview(v.slice.world.rank), self.local)  # unused state stays lazy
 
 
-def _parts(contents: Contents, unshared: set[str]) -> Iterator[tuple[str, _Part]]:
-    """What this rank writes. Between them, the ranks write each element once; the `unshared` from lowest replicas."""
+def _parts(contents: Contents, from_lowest: set[str]) -> Iterator[tuple[str, _Part]]:
+    """What this rank writes. Between them, the ranks write each element once; some `from_lowest` replicas."""
     rank = contents.world.rank
     for turn, (key, v) in enumerate(contents.variables.items()):
         everything = whole(v.slice_shape)
-        if v._layerwise:
+        if v.slice.placement.layerwise:
             yield manifest.copy_name(key, rank), _Part(v, everything, everything)
         elif not all(v.shape):
             if rank == 0:
                 yield key, _Part(v, whole(v.shape), everything)
         elif all(v.slice_shape):
-            replicas, alike = v._replicas, key not in unshared
-            if len(replicas) > 1 and alike and v.data.nbytes >= _LEAST_SHARED_BYTES:
-                share = share_layout(v._placement, v.shape)[0].slices(v.shape, rank)
+            replicas, alike = v.slice.replicas, key not in from_lowest
+            if len(replicas) > 1 and alike and v.data.nbytes >= _LEAST_CUT_BYTES:
+                share = v.slice.placement.shares().box(rank)
                 yield from ((key, _Part(v, share, local)) for _, local, _ in overlaps(v.slices, [(None, share)]))
             elif rank == replicas[turn % len(replicas) if alike else 0]:
                 yield key, _Part(v, v.slices, everything)
@@ -83,10 +82,10 @@ def _proof() -> Iterator[None]:
         raise CheckpointError(f"the new checkpoint could not be loaded, so nothing was replaced: {error}") from None
 
 
-def _write_shard(contents: Contents, staging: str, unshared: set[str]) -> Checksums:
+def _write_shard(contents: Contents, staging: str, from_lowest: set[str]) -> Checksums:
     if not os.path.isdir(staging):
-        raise CheckpointError(f"cannot see {staging}, which rank 0 has made; {_SHARED_FOLDER}")
-    parts = dict(_parts(contents, unshared))
+        raise CheckpointError(f"cannot see {staging}, which rank 0 has made; {_COMMON_FOLDER}")
+    parts = dict(_parts(contents, from_lowest))
     entries = in_file_order(Entry.of(name, p.variable.dtype, shape_of(p.stored)) for name, p in parts.items())
     offsets = {name: {"saved_offsets": [side.start for side in p.stored]} for name, p in parts.items()}
     metadata = {"format": "pt", "shardparam": str(manifest.VERSION), SHARDING_KEY: json.dumps(offsets)}
@@ -116,8 +115,8 @@ def _commit(contents: Contents, staging: str, path: str, sums: list[Checksums], 
     for name, found in files.items():
         file = os.path.join(staging, name)
         if not os.path.isfile(file) or os.path.getsize(file) != found.size:
-            raise CheckpointError(f"cannot see all of {file}, which another rank has written; {_SHARED_FOLDER}")
-    layerwise = {key: layout_record(v) for key, v in contents.variables.items() if v._layerwise}
+            raise CheckpointError(f"cannot see all of {file}, which another rank has written; {_COMMON_FOLDER}")
+    layerwise = {key: layout_record(v) for key, v in contents.variables.items() if v.slice.placement.layerwise}
     copies = {key: [manifest.copy_name(key, rank) for rank in range(len(sums))] for key in layerwise}
     for name in contents.variables.keys() & {name for names in copies.values() for name in names}:
         raise CheckpointError(f"the parameter name {name!r} is that of a layerwise copy; rename it")
@@ -142,7 +141,7 @@ def save(path: Any, params: Any, optimizer: Any = None, extra: Any = None) -> No
 
     `optimizer` is one optimizer or a list, and `extra` is JSON data, of which rank 0's is kept.
     """
-    members = as_tuple(params)._members
+    members = as_tuple(params).members
     with members.world.operation:
         contents = Contents("save", Use.UPDATE if optimizer else Use.READ, path, members, optimizer)
         extra = _as_json(extra)
@@ -161,12 +160,12 @@ def _settle(contents: Contents) -> set[str]:
         del contents.state[key], contents.variables[key]
     if lazy:
         ParameterTuple(v for key, v in contents.variables.items() if key in lazy).init_data()
-    trained = {key: v for key, v in contents.variables.items() if key not in untrained and key not in contents.state}
+    trained = [v.slice for key, v in contents.variables.items() if key not in untrained and key not in contents.state]
     comparison.compare(contents.world, trained, "save: the replicas")
     return untrained | contents.state.keys()
 
 
-def _write(contents: Contents, unshared: set[str], extra: Any) -> None:
+def _write(contents: Contents, from_lowest: set[str], extra: Any) -> None:
     world, target = contents.world, os.path.realpath(contents.path)
     with contextlib.ExitStack() as stack:
 
@@ -178,6 +177,11 @@ def _write(contents: Contents, unshared: set[str], extra: Any) -> None:
 
         leads = world.rank == 0
         staging = world.agree("save: the folder", contents.together("preparing", lambda: prepare() if leads else ""))
-        mine = contents.together("writing", lambda: _write_shard(contents, staging, unshared))
+        mine = contents.together("writing", lambda: _write_shard(contents, staging, from_lowest))
         sums = world.collect("save: the checksums", mine)
-        contents.together("committing", lambda: _commit(contents, staging, target, sums, extra) if leads else None)
+
+        def commit() -> None:
+            with stack:  # the lock is free before any rank returns
+                _commit(contents, staging, target, sums, extra)
+
+        contents.together("committing", lambda: commit() if leads else None)

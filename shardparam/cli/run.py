@@ -52,7 +52,7 @@ def _simulated(ranks: int, words: list[str], module: bool) -> int:
     def exit_rank(status: int) -> NoReturn:
         (sys.exit if os.getpid() == process and ambient.current().sealed else leave)(status)
 
-    os._exit = exit_rank  # type: ignore[assignment]
+    os._exit = exit_rank
 
     def rank() -> None:
         # Processes that nobody seeds draw different numbers. These do too, but the same ones in every run.

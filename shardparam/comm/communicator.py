@@ -11,11 +11,13 @@ from shardparam.base import allocation
 from shardparam.base.addresses import address, dense
 from shardparam.base.dtypes import FLOATS, NAMES, as_array, widened
 from shardparam.base.errors import check_integer
+from shardparam.comm.exchange import Exchange, Fold, FromRoot, Sum
 from shardparam.comm.group import Group
-from shardparam.comm.plan import Plan, Terms, broadcast_edges, even_edges
+from shardparam.comm.plan import Plan, broadcast_edges
 from shardparam.comm.transport import Transport
-from shardparam.comm.views import end_to_end, move, piece_edges
+from shardparam.comm.views import end_to_end, move
 from shardparam.layout.boxes import Shape, along, cut, piece_of
+from shardparam.layout.placement import piece_edges
 
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
 _CARRIED_BYTES = 16 << 10  # up to this much in all, the data rides on the call check
@@ -100,7 +102,7 @@ class Communicator(Group):
             return _like(x, _fold(self._carry(call, array), op, self.size))
         self.agree(call)
         out = allocation.empty(array.shape, array.dtype)
-        self._reduce(array, op, tuple(even_edges(array.size, self.size)), out, everywhere=True)
+        self._reduce(array, op, piece_edges((array.size,), 0, self.size), out, everywhere=True)
         return _like(x, out)
 
     @_alone
@@ -146,7 +148,8 @@ class Communicator(Group):
         out = np.array(array, order="C") if self.rank == root else allocation.empty(array.shape, array.dtype)
         if self.size > 1:
             edges = broadcast_edges([out.size], self.size, root)
-            self._plan(out.dtype, tuple(edges.ravel().tolist()), False).broadcast(_at(out), root)
+            plan = self._plan(out.dtype, tuple(edges.ravel().tolist()), False)
+            Exchange(plan, FromRoot(root), distribute=_at(out)).finish()
         return out
 
     def _operand(self, x: Any, op: str, call: str) -> np.ndarray:
@@ -165,18 +168,16 @@ class Communicator(Group):
         """Reduce this rank's share into `out`, which is that share or, for `everywhere`, the whole to be shared."""
         plan, flat = self._plan(array.dtype, edges), dense(array).reshape(-1)
         skipped = 0 if everywhere else edges[self.rank]
-        source, target = _at(flat), _at(out) - skipped * out.itemsize
-        divisor = float(self.size) if op == "mean" else 1.0
-        terms = Terms(plan.mine(source), plan.mine(target), plan.nowhere, np.ones(self.size), divisor)
-        for round in plan.rounds:
-            if out.dtype in FLOATS and _UFUNCS[op] is np.add:
-                plan.reduce(round, source, terms)
-            else:
-                start = plan.starts[round.first] - skipped
-                total = _fold(plan.terms_of(round, flat, source), op, self.size)
-                out.reshape(-1)[start : start + total.size] = total
-            if everywhere:
-                plan.share(round, target)
+        target = _at(out) - skipped * out.itemsize
+
+        def combine(start: int, terms: list[np.ndarray]) -> None:
+            out.reshape(-1)[start - skipped :][: len(terms[0])] = _fold(terms, op, self.size)
+
+        get: Sum | Fold = Fold(_at(flat), flat, combine)
+        if out.dtype in FLOATS and _UFUNCS[op] is np.add:
+            divisor = float(self.size) if op == "mean" else 1.0
+            get = Sum(get.at, plan.mine(target), plan.nowhere, np.ones(self.size), divisor)
+        Exchange(plan, get, distribute=target if everywhere else None).finish()
 
     def _join(self, call: str, array: np.ndarray, split: int | None, dim: int) -> np.ndarray:
         """Send each rank its piece along `split`, or all of `array`, and join what arrives along `dim`."""

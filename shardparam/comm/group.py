@@ -13,15 +13,23 @@ from shardparam.base.ownership import Owner
 from shardparam.base.text import name_ranks
 from shardparam.comm.transport import Transport, user_line
 
+_FROM_THREAD = " from the thread "
 _FAN = 16  # of the tree along which a call is checked
 
 
 class Details:
     """The long part of a call's fingerprint, a line per parameter. Only its digest travels, unless ranks differ."""
 
-    def __init__(self, lines: Iterable[str]) -> None:
-        self.lines = list(lines)
-        self.digest = xxhash.xxh3_64_intdigest("\n".join(self.lines).encode("utf-8", "surrogatepass"))
+    def __init__(self, digest: int, lines: Callable[[], Iterable[str]]) -> None:
+        self.digest, self.lines = digest, lines
+
+    @classmethod
+    def of(cls, lines: Iterable[str]) -> "Details":
+        listed = list(lines)
+        return cls(xxhash.xxh3_64_intdigest("\n".join(listed).encode("utf-8", "surrogatepass")), listed.__iter__)
+
+    def __add__(self, other: "Details") -> "Details":
+        return Details(hash((self.digest, other.digest)), lambda: itertools.chain(self.lines(), other.lines()))
 
 
 class Group:
@@ -82,12 +90,17 @@ class Group:
         if self.size == 1:
             return value
         owner = transport.home.owner
+        if transport.setting:
+            call += f" inside {transport.setting.name}"
         if threading.get_ident() != owner.main.ident:
-            call += f" from the thread {owner.name_helper() or self._refuse_second_helper(call)}"
+            call += _FROM_THREAD + (owner.name_helper() or self._refuse_second_helper(call))
         value, conflict = self._compare(call, value, combine, details)
         owner.is_agreeing = False
         if conflict:
-            raise CollectiveError(self._explain(conflict, details))
+            reason = self._explain(conflict, details)
+            if any(_FROM_THREAD in fingerprint[0] for _, fingerprint in conflict):
+                transport.failure = reason  # the threads' next calls could be paired wrongly, and look alike
+            raise CollectiveError(reason)
         return value
 
     def _refuse_second_helper(self, call: str) -> NoReturn:
@@ -150,14 +163,16 @@ class Group:
     def _explain(self, conflict: Any, details: Details | None) -> str:
         (a, (call_a, *_)), (b, (call_b, *_)) = conflict
         # A third rank may be in another call, so this round has a name of its own.
-        shown = (user_line(), details.lines if details and call_a == call_b else [])
+        setting = self.transport.setting
+        shown = (user_line(), list(details.lines()) if details and call_a == call_b else [], setting)
         mine = [shown if self.transport.rank in (a, b) else None]
         sides, conflict = self._compare("the comparison of two calls", mine, operator.add, None)
         if conflict:
             return f"ranks disagree: rank {a} calls {call_a}, but rank {b} calls {call_b}"
-        (at_a, lines_a), (at_b, lines_b) = (sides[self.ranks.index(rank)] for rank in (a, b))
+        (at_a, lines_a, in_a), (at_b, lines_b, in_b) = (sides[self.ranks.index(rank)] for rank in (a, b))
         if call_a != call_b:
             where = f" (rank {a} is at {at_a}, and rank {b} at {at_b})" if at_a != at_b else ""
+            where += f". {(in_a or in_b).advice}" if in_a != in_b else ""
             return (
                 f"ranks disagree: rank {a} calls {call_a}, but rank {b} calls {call_b}; "
                 f"{self._name} must make the same collective calls in the same order{where}"

@@ -1,12 +1,12 @@
 """What a back end must provide: notes and raw bytes between pairs of ranks, each pair's in order."""
 
+import inspect
 import os
-import sys
 import weakref
 from abc import ABC, abstractmethod
 from pathlib import Path
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -21,7 +21,8 @@ _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 
 def user_line(frame: FrameType | None = None) -> str:
     """The innermost line of a stack that is not shardparam's."""
-    frame = frame or sys._getframe()
+    frame = frame or inspect.currentframe()
+    assert frame
     while frame.f_back and (frame.f_code.co_filename.startswith(_PACKAGE) or frame.f_code.co_name == "__exit__"):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
@@ -35,6 +36,13 @@ def report_seconds() -> float:
     return float(text)
 
 
+class Setting(NamedTuple):
+    """A part of the program that ranks must all be in, or all outside, when they call together."""
+
+    name: str
+    advice: str  # for when they are not
+
+
 class Transport(ABC):
     """One rank's end of a world. Every group of ranks in that world talks through it."""
 
@@ -46,7 +54,9 @@ class Transport(ABC):
         self.refusal: str | None = None  # why this process may not use the transport at all
         self.groups: dict[tuple[int, ...], Any] = {}  # communicators by their ranks
         self.neighbours = tuple(range(size))  # the ranks on this rank's host
-        self._scratch = np.empty(0, np.uint8)
+        self.setting: Setting | None = None
+        self.messages = self.bytes_sent = 0  # of the data that this rank has sent
+        self._scratch, self._scratch_at = np.empty(0, np.uint8), 0
         if size > 1:
             _CONNECTED.add(self)
 
@@ -63,8 +73,15 @@ class Transport(ABC):
         """Wait until no sent note needs this rank's attention."""
 
     @abstractmethod
-    def exchange(self, sends: list[Span], receives: list[Span]) -> None:
+    def transfer(self, sends: list[Span], receives: list[Span]) -> None:
         """Move all the spans, and wait for that. Spans between two ranks match in order."""
+
+    def exchange(self, sends: list[Span], receives: list[Span]) -> None:
+        """`transfer`, counted."""
+        self.messages += len(sends)
+        for span in sends:
+            self.bytes_sent += span[2]
+        self.transfer(sends, receives)
 
     def fail(self, reason: str) -> NoReturn:
         """Raise here and on the other ranks, and refuse further collectives."""
@@ -75,7 +92,8 @@ class Transport(ABC):
         """The address of `size` bytes, good until the next call."""
         if len(self._scratch) < size + 64:
             self._scratch = allocation.zeros((size + 64,), np.dtype(np.uint8))
-        return -(-address(self._scratch) // 64) * 64
+            self._scratch_at = -(-address(self._scratch) // 64) * 64
+        return self._scratch_at
 
     def scratch_array(self, at: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """An array over the scratch memory at address `at`."""
@@ -122,5 +140,5 @@ class Alone(Transport):
     def flush_notes(self) -> None:
         pass
 
-    def exchange(self, sends: list[Span], receives: list[Span]) -> None:
+    def transfer(self, sends: list[Span], receives: list[Span]) -> None:
         assert not sends and not receives

@@ -9,9 +9,10 @@ import numpy as np
 
 from shardparam.base.addresses import address
 from shardparam.comm.group import Group
-from shardparam.comm.plan import even_edges, message_bytes
+from shardparam.comm.plan import message_bytes
 from shardparam.comm.transport import Span
-from shardparam.layout.boxes import Shape, chunks, part, piece_of
+from shardparam.layout.boxes import chunks, part, piece_of
+from shardparam.layout.placement import piece_edges
 
 Views = Iterable[tuple[int, np.ndarray]]  # each with the rank of the group at its other end
 
@@ -34,10 +35,10 @@ def move(group: Group, sends: Views, receives: Views) -> None:
         np.copyto(target, source)
     transport, limit = group.transport, message_bytes(group.size)
     scratch = transport.scratch(limit * len(queues))
-    for round in itertools.zip_longest(*(_chunked(views, limit) for views in queues.values())):
+    for chunk_by_peer in itertools.zip_longest(*(_chunked(views, limit) for views in queues.values())):
         spans: dict[bool, list[Span]] = {True: [], False: []}
         staged = []
-        for slot, ((sending, peer), view) in enumerate(zip(queues, round)):
+        for slot, ((sending, peer), view) in enumerate(zip(queues, chunk_by_peer)):
             if view is None:
                 continue
             dense = view
@@ -51,12 +52,6 @@ def move(group: Group, sends: Views, receives: Views) -> None:
         transport.exchange(spans[True], spans[False])
         for view, dense in staged:
             np.copyto(view, dense)
-
-
-def piece_edges(shape: Shape, dim: int, pieces: int) -> tuple[int, ...]:
-    """Where the pieces of `end_to_end` start, and where the last stops."""
-    rest = math.prod(shape[:dim] + shape[dim + 1 :])
-    return tuple(edge * rest for edge in even_edges(shape[dim], pieces))
 
 
 def end_to_end(array: np.ndarray, dim: int, pieces: int) -> np.ndarray:

@@ -1,69 +1,68 @@
-"""`all_reduce_grads`: leave each reduced gradient in `grad`."""
+"""`AllReduce`: leave each reduced gradient in `grad`."""
+
+import weakref
+from typing import NamedTuple
 
 import numpy as np
 
-from shardparam.base import allocation
-from shardparam.base.dtypes import read_only
-from shardparam.base.errors import check_flag
-from shardparam.gradients.buckets import Written, route_over_replicas
-from shardparam.gradients.gradient import frozen
+from shardparam.comm.communicator import Communicator
+from shardparam.comm.exchange import Exchange
+from shardparam.comm.group import Details
+from shardparam.gradients.buckets import Bucket, Written
+from shardparam.gradients.buffers import Buffer
+from shardparam.gradients.gradient import Gradient
 from shardparam.gradients.reduction import Reducer, Schedule
-from shardparam.parameters.members import Members
-from shardparam.parameters.parameter import Parameter
+from shardparam.gradients.samples import Samples
+from shardparam.kernels.table import Table
 
 
-def all_reduce_grads(members: Members, mean: bool, weight: float | None) -> None:
-    """Collective over the world: reduce each gradient over its parameter's replicas."""
-    members.begin("reduce gradients")
-    if not check_flag(mean, "all_reduce_grads' mean") and weight is not None:
-        raise ValueError("a weight gives a weighted mean; leave out either weight or mean=False")
-    for p in () if mean else members.parameters:
-        p._check_summable()
-    reducer = members.cached("reducer", lambda: reducer_over_replicas(members, members.parameters))
-    reduce_into_buffers(reducer, f"all_reduce_grads(mean={bool(mean)})", mean, weight)
+class _Target(NamedTuple):
+    """Where a bucket's sums go."""
+
+    takers: list[tuple[Gradient, Buffer]]
+    table: Table
+    mine: np.ndarray
 
 
-def reducer_over_replicas(members: Members, parameters: list[Parameter]) -> Reducer:
-    shared = [p for p in parameters if not p._layerwise]
-    return Reducer(members.world, shared, list(map(route_over_replicas, shared)), members.details)
+class _Targets(NamedTuple):
+    by_bucket: dict[Bucket, _Target]
+    written: Written
+    others: list[Gradient]  # those that get no dense sum
 
 
-def reduce_into_buffers(reducer: Reducer, call: str, mean: bool, weight: float | None) -> None:
-    """Collective over the world: add each local part's sum to the reduced part."""
-    parameters = reducer.parameters
-    schedule, dense, sparse, _ = reducer.begin(call, mean, weight)
-    pending = [total for total in dense if total.bucket.pending]
-    if pending:
-        schedule.prepared = schedule.prepared or _prepare(schedule, parameters)
-    for total in pending:
-        total.stay_clear_of(schedule.prepared)
-    for total in pending:
-        plan, (at, mine, _) = total.bucket.plan, total.bucket.prepared
-        terms = total.terms(mine)
-        for round in plan.rounds:
-            plan.reduce(round, total.at, terms)
-            plan.share(round, at)
-    for p in parameters:
-        if not p._stop_gradient:
-            p._local = p._averaged = p._owned = None
-    for total in pending:
-        for i, view in zip(total.bucket.indices, total.bucket.prepared[2]):
-            parameters[i]._reduced = view
-    for i, rows in sparse:
-        parameters[i]._reduced = frozen(rows)
+class AllReduce:
+    """For gradients whose slices' versions stay as they are."""
 
+    def __init__(self, world: Communicator, gradients: list[Gradient], details: Details) -> None:
+        self._gradients = [gradient for gradient in gradients if not gradient.slice.placement.layerwise]
+        self._reducer, self._details = Reducer(world, [gradient.slice for gradient in self._gradients]), details
+        self._targets: weakref.WeakKeyDictionary[Schedule, _Targets] = weakref.WeakKeyDictionary()
 
-def _prepare(schedule: Schedule, parameters: list[Parameter]) -> Written:
-    """Give each pending bucket its buffers' addresses and read-only views."""
-    from shardparam.kernels.table import Table
+    def run(self, mean: bool, samples: Samples) -> None:
+        """Collective over the world: add each pending part's sum over the replicas to the reduced part."""
+        for gradient in () if mean else self._gradients:
+            gradient.check_summable()
+        call = f"all_reduce_grads(mean={mean})"
+        schedule, dense, sparse, _ = self._reducer.begin(self._gradients, call, self._details, samples, mean)
+        targets = self._targets.get(schedule) or self._targets.setdefault(schedule, self._plan(schedule))
+        pending = [(terms, targets.by_bucket[terms.bucket]) for terms in dense if terms.bucket.pending]
+        for terms, _ in pending:
+            terms.stay_clear_of(targets.written)
+        for terms, target in pending:
+            Exchange(terms.bucket.plan, terms.sum_into(target.mine), distribute=target.table.at).finish()
+            for gradient, buffer in target.takers:
+                gradient.take_reduced(buffer)
+        for gradient in targets.others:
+            if not gradient.frozen:
+                gradient.take_reduced(gradient.parts().reduced)
+        for i, rows in sparse:
+            self._gradients[i].take_reduced(rows)
 
-    pending = [bucket for bucket in schedule.buckets if bucket.pending]
-    for bucket in pending:
-        buffers = []
-        for p in (parameters[i] for i in bucket.indices):
-            if p._buffer is None:
-                p._buffer = allocation.zeros(p.slice_shape, p.dtype)
-            buffers.append(p._buffer)
-        at = Table.of(buffers).at
-        bucket.prepared = at, bucket.plan.mine(at), list(map(read_only, buffers))
-    return Written(np.concatenate([b.prepared[0] for b in pending]), np.concatenate([b.nbytes for b in pending]))
+    def _plan(self, schedule: Schedule) -> _Targets:
+        by_bucket, others = {}, dict(enumerate(self._gradients))
+        for bucket in schedule.buckets:
+            if bucket.pending:
+                takers = [(gradient, gradient.buffer()) for gradient in map(others.pop, bucket.indices)]
+                table = Table([buffer.array for _, buffer in takers], bucket.expected, written=True)
+                by_bucket[bucket] = _Target(takers, table, bucket.plan.mine(table.at))
+        return _Targets(by_bucket, Written([target.table for target in by_bucket.values()]), list(others.values()))

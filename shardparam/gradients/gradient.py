@@ -1,164 +1,202 @@
-"""`Differentiable`: a variable with a gradient, kept as a local part and a part that is already reduced."""
+"""`Gradient`: what one rank has of a parameter's gradient, in up to three parts that add up.
 
+The *local* part is for this rank's samples. The *scattered* part comes from `gathered`: it is the mean over the ranks
+along one axis. The *reduced* part is finished, and equal on all replicas.
+"""
+
+from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardparam.base import ambient
-from shardparam.base.dtypes import FLOATS, as_array, read_only, widened
-from shardparam.base.errors import WrongTypeError
+from shardparam.base.dtypes import FLOATS
+from shardparam.gradients import values
+from shardparam.gradients.buffers import Buffer, lies_in_a_buffer
 from shardparam.gradients.sparse import SelectedRows
-from shardparam.layout.layout import Layout
-from shardparam.parameters.variable import Variable
-
-Gradient = np.ndarray | SelectedRows
+from shardparam.gradients.values import Value
+from shardparam.slices.slice import Slice
 
 
-class Averaged(NamedTuple):
-    """Marks a gradient that `gathered` has averaged. It stays until the gradient is reduced or cleared."""
+class Mark(NamedTuple):
+    """What `gathered` has done to a gradient. It stays until that is reduced or cleared."""
 
-    scattered: bool  # each slice holds other ranks' samples, already weighted, so a step's weights do not apply
-    weighted: bool
-
-
-def frozen(gradient: Gradient) -> Gradient:
-    if isinstance(gradient, SelectedRows):
-        return SelectedRows(gradient.rows, read_only(gradient.values))
-    return read_only(gradient)
+    axis: int | None  # along which the slice now speaks for all ranks' samples, if the parameter is split there
+    weights: frozenset[float | None]  # what the blocks were given, outside `accumulate`: the step's must be the same
+    samples: float | None = None  # inside `accumulate`, how many samples the scattered part is the mean of
 
 
-def scaled(gradient: Gradient, factor: float, out: np.ndarray | None = None) -> Gradient:
-    if isinstance(gradient, SelectedRows):
-        return SelectedRows(gradient.rows, scaled(gradient.values, factor))
-    out = np.empty_like(gradient) if out is None else out
-    return np.multiply(gradient, widened(gradient.dtype).type(factor), out=out, casting="unsafe")
-
-
-class Differentiable(Variable):
-    _local: Gradient | None = None
-    _reduced: Gradient | None = None  # read-only
-    _averaged: Averaged | None = None
-    _owned: np.ndarray | None = None  # the local part, if its memory is ours to write
-    _buffer: np.ndarray | None = None  # where reductions leave their result
+class Parts(NamedTuple):
+    local: Value | None = None
+    scattered: Value | None = None
+    reduced: Value | None = None
+    mark: Mark | None = None
 
     @property
-    def grad(self) -> Any:
-        """`None`, or the gradient of this rank's slice: an array or `SelectedRows`. A reduced one is read-only."""
-        local, reduced = self._local, self._reduced
-        self._owned = None  # the caller may keep it
-        if local is None or reduced is None:
-            return reduced if local is None else local
-        return frozen(self._sum(reduced, local))
+    def is_empty(self) -> bool:
+        return self.local is None and self.scattered is None and self.reduced is None
 
-    @grad.setter
-    def grad(self, value: Any) -> None:
-        data = self._data
-        if not (  # the usual case, thousands of times a step, needs no call
-            type(value) is np.ndarray
-            and data is not None
-            and value.shape == data.shape
-            and value.dtype is self._dtype
-            and value.dtype in FLOATS
-            and value.flags.c_contiguous
-            and self._home is ambient.current()
-        ):
-            if value is None:
-                self.zero_grad()
-                return
-            value = self._fitted(value)
-        self._reduced = self._owned = None
-        self._local = value
 
-    def zero_grad(self) -> None:
-        """Set `grad` to `None`."""
-        self._local = self._reduced = self._averaged = self._owned = None
+class Gradient(ABC):
+    """Only its own methods change it. A value is given as the user has it, unless it is called a `Value`."""
 
-    def accumulate_grad(self, gradient: Any) -> None:
-        """Add to `grad`, keeping no reference to `gradient`."""
-        addend, local = self._fitted(gradient), self._local
-        if local is None and isinstance(addend, SelectedRows):
-            self._local = SelectedRows(addend.rows, addend.values.copy())
-        elif local is None:
-            self._keep(np.array(addend))
-        elif local is self._owned and isinstance(addend, np.ndarray):
-            local += addend
-        else:
-            self._keep(self._sum(local, addend))
+    slice: Slice
+    frozen: bool
+    _buffer: Buffer | None = None
 
-    def _check_summable(self) -> None:
+    @abstractmethod
+    def total(self) -> Value | None:
+        """What the user sees as `grad`."""
+
+    @abstractmethod
+    def assign(self, value: Any) -> None: ...
+
+    @abstractmethod
+    def add(self, value: Any, is_fresh: bool = False) -> None:
+        """Add to the local part. A value that `is_fresh` is used by nobody else, and may be kept."""
+
+    @abstractmethod
+    def scale(self, factor: float) -> None: ...
+
+    @abstractmethod
+    def clear(self) -> None: ...
+
+    @abstractmethod
+    def parts(self) -> Parts: ...
+
+    @abstractmethod
+    def edits(self) -> int:
+        """How often the program has assigned or added to it."""
+
+    @abstractmethod
+    def add_from_block(self, mean: Value, mark: Mark) -> None:
+        """Take what `gathered` has averaged: a scattered part if the mark has an axis, else a reduced one."""
+
+    @abstractmethod
+    def take_mean(self, local: Value | Buffer | None, scattered: Value | Buffer | None, mark: Mark | None) -> None:
+        """Become the mean over micro-batches."""
+
+    @abstractmethod
+    def take_reduced(self, reduced: Value | Buffer | None) -> None:
+        """Become the sum over replicas."""
+
+    def offer(self) -> np.ndarray | Parts | None:
+        """For a reduction: the array if it is all local and dense, as usual, else the parts, or `None` if frozen."""
+        if self.frozen:
+            return None
+        parts = self.parts()
+        is_plain = isinstance(parts.local, np.ndarray) and parts.reduced is None and parts.mark is None
+        return parts.local if is_plain else parts  # type: ignore[return-value]
+
+    def check_summable(self) -> None:  # noqa: B027
         """Raise if the local part cannot be told from what is already reduced."""
 
-    def _add_fresh(self, gradient: Gradient) -> None:
-        """Accumulate a gradient that nobody else refers to."""
-        if self._local is None:
-            self._keep(gradient)
+    def buffer(self) -> Buffer:
+        """Where reductions leave their result."""
+        self._buffer = Buffer.fitting(self._buffer, self.slice.shape, self.slice.dtype)
+        return self._buffer
+
+
+class ArrayGradient(Gradient):
+    """A gradient in NumPy arrays. It writes only to memory that is its own, and that the user has not been shown."""
+
+    frozen = False
+    _local: Value | None = None
+    _scattered: Value | None = None
+    _reduced: Value | None = None
+    _mark: Mark | None = None
+    _unseen: np.ndarray | None = None  # a writable array for the one part that only we refer to
+    _edits = 0
+
+    def __init__(self, slice: Slice) -> None:
+        self.slice = slice
+
+    def total(self) -> Value | None:
+        self._unseen = None
+        pending = values.added(self.slice, self._local, self._scattered)
+        if self._reduced is None:
+            return pending
+        return self._reduced if pending is None else values.locked(values.added(self.slice, self._reduced, pending))  # type: ignore[arg-type]
+
+    def assign(self, value: Any) -> None:
+        slice = self.slice
+        if not (  # the usual case, thousands of times a step, needs no call
+            type(value) is np.ndarray
+            and slice.array is not None
+            and value.shape == slice.array.shape
+            and value.dtype is slice.dtype
+            and value.dtype in FLOATS
+            and value.flags.carray
+            and slice.home is ambient.current()
+        ):
+            if value is None:
+                return self.clear()
+            value = values.fitted(slice, value)
+            if lies_in_a_buffer(value.values if isinstance(value, SelectedRows) else value):
+                value = values.copied(value)
+        self._edits += 1
+        self._local, self._reduced, self._unseen = value, None, None
+        if self._mark and self._mark.axis is not None:  # as in `p.grad = p.grad * 2`: it speaks for the same ranks
+            self._local, self._scattered = None, value
+
+    def add(self, value: Any, is_fresh: bool = False) -> None:
+        self._local = self._plus(self._local, values.fitted(self.slice, value), is_fresh)
+
+    def _plus(self, part: Value | None, addend: Value, is_fresh: bool) -> Value:
+        self._edits += 1
+        if part is not None and part is self._unseen and isinstance(addend, np.ndarray):
+            return np.add(part, addend, out=self._unseen)
+        total = values.added(self.slice, part, addend)
+        assert total is not None
+        return self._keep(values.copied(addend) if part is None and not is_fresh else total)
+
+    def _keep(self, value: Value) -> Value:
+        self._unseen = value if isinstance(value, np.ndarray) else None
+        return value
+
+    def scale(self, factor: float) -> None:
+        unseen, buffer = self._unseen, self._buffer
+        if self._reduced is not None and buffer and self._reduced is buffer.view and unseen is buffer.array:
+            values.scaled(buffer.array, factor, buffer.array)
+        elif self._reduced is not None:
+            self._reduced = values.locked(values.scaled(self._reduced, factor))
+        self._local, self._scattered = (
+            part if part is None else self._keep(values.scaled(part, factor, unseen if part is unseen else None))
+            for part in (self._local, self._scattered)
+        )
+
+    def clear(self) -> None:
+        self._local = self._scattered = self._reduced = self._mark = self._unseen = None
+
+    def parts(self) -> Parts:
+        return Parts(self._local, self._scattered, self._reduced, self._mark)
+
+    def offer(self) -> np.ndarray | Parts | None:
+        if self.frozen:
+            return None
+        local = self._local
+        return local if type(local) is np.ndarray and self._reduced is None and self._mark is None else self.parts()
+
+    def edits(self) -> int:
+        return self._edits
+
+    def add_from_block(self, mean: Value, mark: Mark) -> None:
+        if self._mark and self._mark.axis is not None and self._mark.axis != mark.axis:
+            raise ValueError(f"{self.slice.name!r} was gathered along two axes in one step; gather it along one")
+        self._mark = mark._replace(weights=mark.weights | self._mark.weights) if self._mark else mark
+        if mark.axis is not None:
+            self._scattered = self._plus(self._scattered, mean, is_fresh=True)
         else:
-            self.accumulate_grad(gradient)
+            self._reduced = values.locked(self._plus(self._reduced, mean, is_fresh=True))
 
-    def _keep(self, local: Gradient) -> None:
-        """Take memory of our own as the local part."""
-        self._local, self._owned = local, local if isinstance(local, np.ndarray) else None
+    def take_mean(self, local: Value | Buffer | None, scattered: Value | Buffer | None, mark: Mark | None) -> None:
+        self.clear()
+        self._local, self._scattered = (part.view if isinstance(part, Buffer) else part for part in (local, scattered))
+        self._mark = mark
 
-    def _dense(self, gradient: Gradient | None) -> np.ndarray:
-        if gradient is None:
-            return np.zeros(self.slice_shape, self._dtype)
-        return gradient.to_dense(self.slices[0]) if isinstance(gradient, SelectedRows) else gradient
-
-    def _sum(self, a: Gradient, b: Gradient) -> Gradient:
-        if isinstance(a, SelectedRows) and isinstance(b, SelectedRows):
-            return a.joined(b)
-        return np.add(self._dense(a), self._dense(b), out=np.empty(self.slice_shape, self._dtype))
-
-    def _scale_grad(self, factor: float) -> None:
-        local, reduced = self._local, self._reduced
-        if local is not None:
-            self._keep(scaled(local, factor, self._owned if local is self._owned else None))
-        if reduced is not None:
-            self._reduced = frozen(scaled(reduced, factor, self._buffer if isinstance(reduced, np.ndarray) else None))
-
-    def _fitted(self, value: Any) -> Gradient:
-        """`value` with the slice's shape and dtype, contiguous; itself if it is all that."""
-        self._check_home()
-        if self._dtype not in FLOATS:
-            raise WrongTypeError(
-                f"{self._name!r} is {self._dtype} and can have no gradient; declare it with a float dtype"
-            )
-        if isinstance(value, SelectedRows):
-            return self._fitted_rows(value)
-        value = as_array(value, f"the gradient of {self._name!r}")
-        if value.shape != self.slice_shape:
-            hint = "pass the gradient of this rank's slice"
-            if value.shape == self._shape:
-                hint += ", or work inside params.gathered(axis): cutting this one would drop the other ranks' samples"
-            raise ValueError(
-                f"the gradient of {self._name!r} has shape {value.shape}, but its slice has {self.slice_shape}; {hint}"
-            )
-        return value.astype(self._dtype, order="C", copy=False)
-
-    def _fitted_rows(self, sparse: SelectedRows) -> SelectedRows:
-        rows, values, row_shape = sparse.rows, sparse.values, self.slice_shape[1:]
-        if not self._shape or (len(rows) and values.shape[1:] != row_shape):
-            raise ValueError(
-                f"the SelectedRows of {self._name!r} has rows of shape {values.shape[1:]}, but its slice has shape "
-                f"{self.slice_shape}; give values of the slice's width"
-            )
-        if len(rows) and not 0 <= rows.min() <= rows.max() < self._shape[0]:
-            bad = rows.min() if rows.min() < 0 else rows.max()
-            raise ValueError(f"{self._name!r} has no row {bad}; use global row numbers from 0 to {self._shape[0] - 1}")
-        if values.dtype == self._dtype and values.shape[1:] == row_shape:
-            return sparse
-        return SelectedRows(rows, values.astype(self._dtype).reshape(len(rows), *row_shape))
-
-    def _check_movable(self, layout: Layout | None) -> None:
-        if self.grad is not None and layout != self._layout:
-            raise ValueError(f"cannot move {self._name!r} to {layout} while it has a gradient; step or zero_grad first")
-
-    def _place(self, layout: Layout | None, data: np.ndarray | None) -> None:
-        super()._place(layout, data)
-        self._buffer = None
-
-    def _blank(self) -> Any:
-        twin = super()._blank()
-        for name in ("_local", "_reduced", "_averaged", "_owned", "_buffer"):
-            twin.__dict__.pop(name, None)
-        return twin
+    def take_reduced(self, reduced: Value | Buffer | None) -> None:
+        self._local = self._scattered = self._mark = None
+        if type(reduced) is Buffer:
+            self._reduced, self._unseen = reduced.view, reduced.array
+        else:
+            self._reduced, self._unseen = None if reduced is None else values.locked(reduced), None  # type: ignore[arg-type]

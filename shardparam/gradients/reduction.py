@@ -4,188 +4,180 @@
 """
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from shardparam.base.errors import CollectiveError, check_number
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.group import Details
 from shardparam.comm.plan import Plan
-from shardparam.gradients.buckets import Bucket, DenseSum, Route, Weighing
-from shardparam.gradients.gradient import Averaged, Gradient
+from shardparam.gradients import survey, values
+from shardparam.gradients.buckets import Bucket, DenseTerms, Weighing
+from shardparam.gradients.gradient import Gradient, Parts
+from shardparam.gradients.samples import Samples
 from shardparam.gradients.sparse import SelectedRows, reduce_rows
-from shardparam.parameters.parameter import Parameter
+from shardparam.gradients.survey import DENSE, FROZEN, PENDING, REDUCED, Findings, Survey
+from shardparam.gradients.values import Value
+from shardparam.slices import comparison
+from shardparam.slices.slice import Slice
 
-# What a rank has for a parameter. The world's flags are the OR of all ranks'.
-_LOCAL, _DENSE, _REDUCED, _UNREDUCED, _FROZEN = 1, 2, 4, 8, 16
 _KEPT_SCHEDULES = 4
-
-
-def check_weight(weight: Any) -> float | None:
-    return None if weight is None else check_number(weight, "weight, this rank's number of samples,", least=0)
 
 
 class Schedule:
     """The buckets and sparse gradients of one pattern of present and missing gradients."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_be_mixed: bool) -> None:
+        self.may_be_mixed = may_be_mixed
         self.buckets: list[Bucket] = []
-        self.sparse: list[tuple[int, Weighing, bool]] = []
-        self.active: list[int] = []
-        self.prepared: Any = None
+        self.sparse: list[tuple[int, Weighing, bool]] = []  # each with whether it is pending
+        self.active: list[int] = []  # all that have a gradient on any rank
 
 
 class Sums(NamedTuple):
     schedule: Schedule
-    dense: list[DenseSum]
+    dense: list[DenseTerms]
     sparse: list[tuple[int, SelectedRows]]  # already reduced, merged and cut to the slice's rows
     weights: np.ndarray | None  # by rank of the world
 
 
 class Reducer:
-    def __init__(self, world: Communicator, parameters: list[Parameter], routes: list[Route], details: Details) -> None:
-        self._world, self.parameters, self.routes, self._details = world, parameters, routes, details
-        self._own = [i for i, p in enumerate(parameters) if p._layerwise]
-        self._schedules: dict[Any, Schedule] = {}
+    """For slices whose versions stay as they are. Those of different `kinds` never go into one bucket."""
 
-    def begin(self, call: str, mean: bool, weight: float | None) -> Sums:
-        """Collective over the world: agree on the gradients, and reduce the sparse ones. No parameter changes."""
-        weight = check_weight(weight)
-        flags, local, reduced, marks = self._survey(ignored=weight == 0)
-        for i in self._own:
-            flags[i] = 0
-        seen, marks, weights = self._world.agree(
-            call + (" with a weight" if weight is not None else ""),
-            (int.from_bytes(flags), marks, [weight]),
-            lambda a, b: (a[0] | b[0], a[1] | b[1], a[2] + b[2]),
-            self._details,
+    def __init__(self, world: Communicator, slices: list[Slice], kinds: Sequence[Hashable] | None = None) -> None:
+        self._world, self.slices, self._kinds = world, slices, kinds or [None] * len(slices)
+        self._layerwise = [i for i, slice in enumerate(slices) if slice.placement.layerwise]
+        self._schedules: dict[Hashable, Schedule] = {}
+        self._uncompared = [i for i, slice in enumerate(slices) if not slice.compared and slice.array is not None]
+        self._sample: comparison.Sample | None = None
+
+    def begin(
+        self, gradients: list[Gradient], call: str, details: Details, samples: Samples, mean: bool = True,
+        turn: int | None = None,
+    ) -> Sums:  # fmt: skip
+        """Collective over the world: agree on the gradients, and reduce the sparse ones. Nothing changes.
+
+        The first call compares the replicas. One that has a `turn` compares a sample of them, another for each turn.
+        """
+        mine = Survey(gradients, samples)
+        found = self._agree(mine, call + " with a weight" * (samples.weight is not None), details, samples, turn)
+        schedule = self._schedule(found, mine)
+        if schedule.may_be_mixed:
+            survey.check_mixed(self._world, self.slices, self._without_layerwise(mine.flags))
+        self._check_replicas(found)
+        weights = None
+        if samples.weight is not None:
+            weights = np.array([count for count, _ in found.samples])
+            self._check_partial(schedule, weights, np.array([passes for _, passes in found.samples]))
+        sparse = [(entry[0], self._sparse_sum(*entry, mine, mean, weights)) for entry in schedule.sparse]
+        return Sums(
+            schedule, [self._terms(bucket, mine, mean, weights) for bucket in schedule.buckets], sparse, weights
         )
-        self._check_marks(marks, weight)
-        self._check_mixed(seen, flags)
-        world_flags = bytearray(seen.to_bytes(len(flags)))
-        for i in self._own:
-            world_flags[i] = _flags(local[i], reduced[i])
-        schedule = self._schedule(bytes(world_flags), marks)
-        by_rank = None if weight is None else np.array(weights)
-        if by_rank is not None:
-            self._check_weights(schedule, by_rank)
-        sparse = [
-            (i, self._sparse_sum(i, local[i], reduced[i], weighing.factors(mean, by_rank) if pending else None))
-            for i, weighing, pending in schedule.sparse
-        ]
-        dense, some_reduced = [], any(flag & _REDUCED for flag in set(world_flags))
-        for bucket in schedule.buckets:
-            source, earlier = local if bucket.pending else reduced, None
-            arrays = [g if type(g := source[i]) is np.ndarray else self.parameters[i]._dense(g) for i in bucket.indices]
-            if bucket.pending and some_reduced and any(reduced[i] is not None for i in bucket.indices):
-                earlier = [None if (g := reduced[i]) is None else self.parameters[i]._dense(g) for i in bucket.indices]
-            dense.append(DenseSum(bucket, arrays, earlier, bucket.weighing.factors(mean, by_rank)))
-        return Sums(schedule, dense, sparse, by_rank)
 
-    def _survey(self, ignored: bool) -> tuple[bytearray, list[Any], list[Any], dict[int, Averaged]]:
-        count = len(self.parameters)
-        local: list[Any] = []
-        reduced: list[Any] = [None] * count
-        flags, marks = bytearray([_LOCAL | _DENSE | _UNREDUCED]) * count, {}
-        for i, p in enumerate(self.parameters):
-            if p._stop_gradient:
-                flags[i] = _FROZEN
-                local.append(None)
-                continue
-            gradient = p._local
-            if ignored or p._reduced is not None or type(gradient) is not np.ndarray or p._averaged:
-                if p._averaged:
-                    marks[i] = p._averaged
-                if ignored and not (p._layerwise or (p._averaged and p._averaged.scattered)):
-                    gradient = None
-                reduced[i] = p._reduced
-                flags[i] = _flags(gradient, reduced[i])
-            local.append(gradient)
-        return flags, local, reduced, marks
+    def _without_layerwise(self, flags: bytearray) -> bytes:
+        """A layerwise gradient is no other rank's business."""
+        if self._layerwise:
+            flags = flags.copy()
+            for i in self._layerwise:
+                flags[i] = 0
+        return bytes(flags)
 
-    def _check_marks(self, marks: dict[int, Averaged], weight: float | None) -> None:
-        for i, mark in marks.items():
-            if mark.weighted != (weight is not None):
-                raise ValueError(
-                    f"the gradient of {self.parameters[i].name!r} was averaged by gathered "
-                    f"{'with' if mark.weighted else 'without'} a weight; "
-                    "give a weight to both gathered and step, or to neither"
-                )
+    def _agree(self, mine: Survey, call: str, details: Details, samples: Samples, turn: int | None) -> Findings:
+        digest = sum(comparison.digest(self.slices[i], i) for i in self._uncompared if mine.flags[i] != FROZEN)
+        if turn is not None:
+            self._sample = self._sample or comparison.Sample(self.slices)
+            digest += self._sample.digest(turn, mine.flags, FROZEN)
+        findings = (self._without_layerwise(mine.flags), mine.axes, [samples[:2]], mine.fault, digest)
+        found = Findings(*self._world.agree(call, findings, survey.combine, details))
+        if found.fault:
+            raise found.fault.with_traceback(None)
+        return found
 
-    def _check_mixed(self, seen: int, flags: bytearray) -> None:
-        """Refuse a parameter that is frozen on some ranks only, or reduced on some replicas only."""
-        each = int.from_bytes(b"\x01" * len(flags))
-        reduced, unreduced, frozen = (seen // flag & each for flag in (_REDUCED, _UNREDUCED, _FROZEN))
-        if not (reduced & unreduced or frozen & (reduced | unreduced)):
-            return
-        table = np.array([list(row) for row in self._world.collect("the comparison of gradients", bytes(flags))])
-        for i in np.flatnonzero(((table ^ table[0]) & (_REDUCED | _FROZEN)).any(axis=0)):
-            p, column = self.parameters[i], table[:, i]
-            for rank in range(self._world.size):
-                for other, flag, what, fix in (
-                    (0, _FROZEN, "is frozen", "set requires_grad"),
-                    (
-                        p._placement.replicas(rank)[0],
-                        _REDUCED,
-                        "has a reduced gradient",
-                        "assign grad or call zero_grad",
-                    ),
-                ):
-                    if (column[rank] ^ column[other]) & flag:
-                        has, lacks = (rank, other) if column[rank] & flag else (other, rank)
-                        raise CollectiveError(
-                            f"ranks disagree: {p.name!r} {what} on rank {has} but not on rank {lacks}; "
-                            f"{fix} alike on every rank"
-                        )
+    def _check_replicas(self, found: Findings) -> None:
+        """Collective over the world: raise if the replicas of a parameter that is being trained differ."""
+        if not comparison.is_balanced(found.digest):
+            mine = {i for i, slice in enumerate(self.slices) if slice.array is None}
+            lazy = self._world.agree("the comparison of replicas", mine, set.union)
+            chosen = (s for i, s in enumerate(self.slices) if i not in lazy and found.flags[i] != FROZEN)
+            comparison.compare(self._world, chosen, "the comparison of replicas")
+        while self._uncompared:
+            i = self._uncompared.pop()
+            self.slices[i].compared = found.flags[i] != FROZEN
 
-    def _check_weights(self, schedule: Schedule, weights: np.ndarray) -> None:
+    def _check_partial(self, schedule: Schedule, weights: np.ndarray, passes: np.ndarray) -> None:
         firsts = [(b.indices[0], b.weighing) for b in schedule.buckets] + [entry[:2] for entry in schedule.sparse]
-        for i, weighing in firsts:
-            if weighing.partial and np.ptp(weights.reshape(weighing.dev_mat), axis=weighing.partial).any():
-                p = self.parameters[i]
+        for i, (_, dev_mat, partial, _) in firsts:
+            grids = [by_rank.reshape(dev_mat) for by_rank in (weights, passes)] if partial else []
+            if any((grid.max(partial) != grid.min(partial)).any() for grid in grids):
+                slice = self.slices[i]
                 raise ValueError(
-                    f"{p.name!r} has partial_grad={p.partial_grad}, but the ranks' weights {weights.tolist()} differ "
-                    "along those axes; ranks that hold parts of one sum must pass the same weight"
+                    f"{slice.name!r} has partial_grad={slice.placement.partial}, but the ranks' weights differ along "
+                    f"those axes (in all they are {weights.tolist()}); ranks that hold parts of one sum must pass the "
+                    "same weight, in each micro-batch"
                 )
 
-    def _schedule(self, flags: bytes, marks: dict[int, Averaged]) -> Schedule:
-        key = (flags, tuple(sorted(marks.items())))
-        schedule = self._schedules.pop(key, None) or self._plan(flags, marks)
+    def _schedule(self, found: Findings, mine: Survey) -> Schedule:
+        flags = bytearray(found.flags)
+        for i in self._layerwise:
+            flags[i] = mine.flags[i]
+        key = (bytes(flags), *sorted(found.axes.items()))
+        schedule = self._schedules.pop(key, None) or self._plan(bytes(flags), found.axes)
         self._schedules[key] = schedule
         if len(self._schedules) > _KEPT_SCHEDULES:
             del self._schedules[next(iter(self._schedules))]
         return schedule
 
-    def _plan(self, flags: bytes, marks: dict[int, Averaged]) -> Schedule:
-        schedule, buckets = Schedule(), defaultdict(list)
-        for i, (p, route, flag) in enumerate(zip(self.parameters, self.routes, flags)):
-            if flag & (_LOCAL | _REDUCED):
-                dev_mat, even = p._placement.dev_mat if route.partial else (), i in marks and marks[i].scattered
-                weighing, pending = Weighing(route.ranks, dev_mat, route.partial, even), bool(flag & _LOCAL)
+    def _plan(self, flags: bytes, axes: dict[int, int]) -> Schedule:
+        schedule, buckets, rank = Schedule(survey.may_be_mixed(flags)), defaultdict(list), self._world.rank
+        for i, (slice, flag) in enumerate(zip(self.slices, flags)):
+            if flag & (PENDING | REDUCED):
+                placement, weighing = slice.placement, Weighing(slice.replicas)
+                if i in axes or (placement.partial and not placement.layerwise):
+                    weighing = Weighing(slice.replicas, placement.grid.dev_mat, placement.partial_axes, axes.get(i))
                 schedule.active.append(i)
-                if flag & _DENSE:
-                    buckets[weighing, p.dtype, pending].append(i)
+                if flag & DENSE:
+                    buckets[weighing, slice.dtype, bool(flag & PENDING), self._kinds[i]].append(i)
                 else:
-                    schedule.sparse.append((i, weighing, pending))
+                    schedule.sparse.append((i, weighing, bool(flag & PENDING)))
         # Buckets are in the order of their first parameters, which is the same order on every rank.
-        for (weighing, dtype, pending), indices in buckets.items():
-            edges = [self.routes[i].edges for i in indices]
+        for (weighing, dtype, pending, _), indices in buckets.items():
+            edges = [self.slices[i].placement.share_edges(rank) for i in indices]
             plan = Plan(self._world.among(weighing.ranks), dtype, edges)
-            schedule.buckets.append(Bucket(indices, plan, weighing, pending, [row[-1] for row in edges]))
+            schedule.buckets.append(Bucket(indices, plan, weighing, pending))
         return schedule
 
+    def _term(self, i: int, parts: Parts, weighing: Weighing, weights: np.ndarray | None) -> Value | None:
+        """What this rank adds to the sum: its local and scattered parts, as the mean of the samples that it weighs."""
+        scattered = parts.scattered
+        if weights is not None and weighing.scattered is not None:
+            if not (samples := weighing.samples(weights)[self._world.rank]):
+                return None
+            if scattered is not None and parts.mark and parts.mark.samples not in (None, samples):
+                scattered = values.scaled(scattered, (parts.mark.samples or 0) / samples)
+        return values.added(self.slices[i], parts.local, scattered)
+
+    def _terms(self, bucket: Bucket, mine: Survey, mean: bool, weights: np.ndarray | None) -> DenseTerms:
+        arrays, earlier = list(map(mine.offers.__getitem__, bucket.indices)), None
+        for k, i in enumerate(bucket.indices) if mine.unusual else ():
+            if (parts := mine.unusual.get(i)) is not None:
+                term = self._term(i, parts, bucket.weighing, weights) if bucket.pending else parts.reduced
+                arrays[k] = values.as_dense(self.slices[i], term)
+                if bucket.pending and parts.reduced is not None:
+                    earlier = earlier or list[np.ndarray | None]([None]) * len(arrays)
+                    earlier[k] = values.as_dense(self.slices[i], parts.reduced)
+        factors = bucket.unweighted[mean] if weights is None else bucket.weighing.factors(mean, weights)
+        return DenseTerms(bucket, arrays, earlier, factors)
+
     def _sparse_sum(
-        self, i: int, local: SelectedRows | None, reduced: SelectedRows | None, factors: tuple[np.ndarray, float] | None
+        self, i: int, weighing: Weighing, pending: bool, mine: Survey, mean: bool, weights: np.ndarray | None
     ) -> SelectedRows:
-        p = self.parameters[i]
-        nothing = SelectedRows([], np.empty((0, *p.slice_shape[1:]), p.dtype))
-        if factors is None:
+        slice, parts = self.slices[i], mine.unusual[i]
+        nothing = SelectedRows([], np.empty((0, *slice.shape[1:]), slice.dtype))
+        reduced, term = parts.reduced, self._term(i, parts, weighing, weights) or nothing
+        assert isinstance(term, SelectedRows) and not isinstance(reduced, np.ndarray)
+        if not pending:
             return reduced or nothing
-        total = reduce_rows(self._world.among(self.routes[i].ranks), (local or nothing).within(p.slices[0]), *factors)
+        group = self._world.among(weighing.ranks)
+        total = reduce_rows(group, term.within(slice.box[0]), *weighing.factors(mean, weights))
         return reduced.joined(total).merged() if reduced else total
-
-
-def _flags(local: Gradient | None, reduced: Gradient | None) -> int:
-    dense = isinstance(local, np.ndarray) or isinstance(reduced, np.ndarray)
-    return _LOCAL * (local is not None) | _DENSE * dense | (_UNREDUCED if reduced is None else _REDUCED)

@@ -1,33 +1,181 @@
-"""`ModelAverage`: the mean of each parameter over a sliding window of steps."""
+"""Averages of the parameters over steps: `ModelAverage` over a sliding window, and `EMA` with a decay."""
 
 import contextlib
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+import xxhash
 
-from shardparam.base.dtypes import float64
+from shardparam.base.dtypes import float64, widened
 from shardparam.base.errors import check_flag, check_integer, check_number
+from shardparam.comm.exchange import Exchange
 from shardparam.comm.group import Details
 from shardparam.comm.plan import Plan
-from shardparam.optim.state import State, count_in, counter
+from shardparam.init.meta import initializer
+from shardparam.layout.placement import Placement
+from shardparam.optim.rule import hyperparameter
+from shardparam.optim.state import Need, State, bytes_on_fullest_rank, count_in, float_parameters
 from shardparam.parameters.parameter_tuple import ParameterTuple, as_tuple
-from shardparam.slices.interim import AVERAGED
+from shardparam.parameters.stored_state import StoredState
+from shardparam.parameters.variable import Variable
+from shardparam.slices.interim import AVERAGED, Use, torn_by
 
 if TYPE_CHECKING:
-    from shardparam.optim.pipeline import Task
+    from shardparam.optim.tasks import Task
 
 
-class ModelAverage:
-    """Averages the float parameters that have `do_model_average` when it is made, which is collective.
+def _digest(array: np.ndarray) -> int:
+    return xxhash.xxh3_64_intdigest(array.reshape(-1).view(np.uint8).data)
+
+
+class Average(ABC):
+    """Of the float parameters that have `do_model_average` when it is made, which is collective.
+
+    Each replica keeps its share. Replicas of a frozen parameter may differ, as running statistics do, so there each
+    averages all of its own.
+    """
+
+    _KIND: ClassVar[str]
+    _COUNTERS: ClassVar[tuple[str, ...]]
+
+    def __init__(self, params: Iterable[Any]) -> None:
+        self.params = as_tuple(params).init_data()
+        self._members = self.params.members
+        parameters = float_parameters(self._members)
+        self._averaged = [i for i, p in enumerate(parameters) if p.do_model_average]
+        self._frozen = {i for i, p in enumerate(parameters) if not p.requires_grad}
+        needs = self._needs({p: p.slice.placement for p in parameters})
+        self._state = State(self._members, needs, counted=False, uncut=self._frozen)
+        self._counters = [self._state.counter(name) for name in self._COUNTERS]
+        self._planned_for: object = None
+        self._is_applied = False
+
+    @staticmethod
+    @abstractmethod
+    def _slots(dtype: np.dtype) -> dict[str, np.dtype]:
+        """The arrays of state for a parameter of this dtype."""
+
+    @abstractmethod
+    def _add(self, tasks: "list[Task]") -> None:
+        """Take in the parameters' present values."""
+
+    @abstractmethod
+    def _share_of_average(self, i: int) -> np.ndarray: ...
+
+    @classmethod
+    def _needs(cls, placements: dict[Variable, Placement]) -> list[Need]:
+        return [
+            Need(placement, {slot: initializer(0, v.shape, dtype) for slot, dtype in cls._slots(v.dtype).items()})
+            for v, placement in placements.items()
+        ]
+
+    @classmethod
+    def state_bytes(cls, placements: dict[Variable, Placement]) -> dict[Variable, int]:
+        """For `summary`."""
+        return dict(zip(placements, bytes_on_fullest_rank(cls._needs(placements), whole=False)))
+
+    most_state_bytes = state_bytes
+
+    @property
+    def state(self) -> ParameterTuple:
+        """This rank's shares of what is kept for each parameter, and the counters."""
+        return ParameterTuple([*self._state.clones(self._averaged), *self._counters])
+
+    def stored_state(self) -> list[StoredState]:
+        return [StoredState(self._KIND, list(self.state), [], self._after_load)]
+
+    def _after_load(self, missing: set[Variable]) -> None:
+        self._state.restart(missing)
+
+    def _begin(self, use: Use) -> "list[Task]":
+        if self._is_applied:
+            raise RuntimeError("cannot step the average inside apply(), where the parameters are already the average")
+        self._members.begin("average", use)
+        self._counters[0].slice.check_use(Use.UPDATE, "go on from the average's")
+        if self._planned_for is not self._members.edition:
+            from shardparam.optim.tasks import Locations
+
+            self._state.check_placements()
+            self._locations, self._tasks, groups = Locations(self._state), [], defaultdict(list)
+            for i in self._averaged:
+                groups[self._locations.edges(i)[0], self._state.slices[i].dtype].append(i)
+            for (ranks, dtype), indices in groups.items():
+                plan = Plan(self._members.world.among(ranks), dtype, [self._locations.edges(i)[1] for i in indices])
+                self._tasks.append(self._locations.task(plan, np.array(indices)))
+            self._planned_for = self._members.edition
+        return self._tasks
+
+    def step(self) -> None:
+        """Take in the parameters' present values. Every rank calls it, but nothing is sent."""
+        with self._members.world.operation:
+            tasks, steps = self._begin(Use.UPDATE), self._counters[0].slice.materialize()
+            try:
+                steps[()] += 1
+                self._add(tasks)
+            except BaseException as error:
+                self._state.tear(torn_by("a step of the average", error))
+                raise
+
+    @contextlib.contextmanager
+    def apply(self, need_restore: bool = True) -> Iterator[None]:
+        """Collective over the world: inside the block, the parameters hold their averages.
+
+        Unless `need_restore` is false, the exit gives them their own values again.
+        """
+        operation = self._members.world.operation
+        slices = [self._state.slices[i] for i in self._averaged] * check_flag(need_restore, "need_restore")
+        if self._is_applied:
+            raise RuntimeError("cannot apply the average inside apply(), where the parameters are already the average")
+        before = []
+        try:
+            with operation:
+                tasks = self._agree_to_apply(Use.READ if need_restore else Use.UPDATE)
+                before = [(slice, slice.values("average").copy(), slice.interim) for slice in slices]
+                self._write_averages(tasks)
+                for slice in slices:
+                    slice.interim = AVERAGED
+                digests, self._is_applied = [_digest(slice.values("average")) for slice in slices], True
+            yield
+            for slice in (
+                slice for slice, digest in zip(slices, digests) if _digest(slice.values("restore")) != digest
+            ):
+                raise RuntimeError(
+                    f"{slice.name!r} was changed inside apply(), whose exit has now undone that; change it outside "
+                    "the block, or pass need_restore=False"
+                )
+        finally:
+            with operation:
+                self._is_applied = False
+                for slice, values, interim in before:
+                    np.copyto(slice.values("restore"), values)
+                    slice.interim = interim
+
+    def _agree_to_apply(self, use: Use) -> "list[Task]":
+        tasks, keys, steps = self._begin(use), self._state.keys, count_in(self._counters[0])
+        lines = (f"{keys[i]!r} averaged{', frozen' * (i in self._frozen)}" for i in self._averaged)
+        call = f"{type(self).__name__}.apply() after {steps} steps"
+        self._members.world.agree(call, details=self._members.details + Details.of(lines))
+        return tasks
+
+    def _write_averages(self, tasks: "list[Task]") -> None:
+        for i in self._averaged:
+            average, (first, last) = self._share_of_average(i), self._locations.share_of(i)
+            np.copyto(self._state.slices[i].values("average").reshape(-1)[first:last], average.reshape(-1), "unsafe")
+        for task in tasks:
+            Exchange(task.plan, distribute=task.data).finish()
+
+
+class ModelAverage(Average):
+    """Paddle's mean of each parameter over a sliding window of steps. Call its `step()` after the optimizer's.
 
     After `t` steps a window closes at `max(min_average_window, min(max_average_window, t * average_window_rate))`
     steps, and replaces the one before. The average is over the last closed window and the open one.
     """
 
-    kind = "average"
-    dormant_state = ()
+    _KIND, _COUNTERS = "average", ("steps", "window_steps", "last_window_steps")
 
     def __init__(
         self, params: Iterable[Any], average_window_rate: float, min_average_window: int = 10000,
@@ -36,93 +184,75 @@ class ModelAverage:
         self._rate = check_number(average_window_rate, "average_window_rate", least=0)
         self._least = check_integer(min_average_window, "min_average_window", 1)
         self._most = check_integer(max_average_window, "max_average_window", self._least)
-        self.params = as_tuple(params).init_data()
-        self._members = self.params._members
-        # Replicas that are not trained together may differ, as running statistics do, so each averages its own.
-        self._frozen = {p for p in self._members.parameters if not p.requires_grad}
-        self._state = State(self._members, self.slots, counted=False, uncut=self._frozen)
-        self._averaged = [i for i, p in enumerate(self._state.parameters) if p.do_model_average]
-        self._counters = [counter(self._members, name) for name in ("steps", "window_steps", "last_window_steps")]
-        self._token, self._applied = object(), False
+        super().__init__(params)
 
-    @classmethod
-    def slots(cls, dtype: np.dtype) -> dict[str, np.dtype]:
-        """Sums over thousands of steps need float64."""
-        return {"window": float64, "last_window": float64}
+    @staticmethod
+    def _slots(dtype: np.dtype) -> dict[str, np.dtype]:
+        return {"window": float64, "last_window": float64}  # sums over thousands of steps need it
 
-    own_slots = slots
-
-    @property
-    def state(self) -> ParameterTuple:
-        """The two windows' sums, cut over the replicas, and the counters."""
-        return ParameterTuple([*self._state.clones(self._averaged), *self._counters])
-
-    def _tasks(self, action: str) -> "list[Task]":
-        from shardparam.optim.pipeline import Task
-
-        self._members.begin(action)
-        if self._applied:
-            raise RuntimeError(f"cannot {action} inside apply(), where the parameters are already the average")
-
-        def build() -> list[Task]:
-            state, groups, tasks = self._state, defaultdict(list), []
-            state.refresh_if_edited()
-            for i in self._averaged:
-                groups[state.routes[i].ranks, state.parameters[i].dtype].append(i)
-            for (ranks, dtype), indices in groups.items():
-                plan = Plan(self._members.world.among(ranks), dtype, [state.routes[i].edges for i in indices])
-                tasks.append(Task(plan, *state.segments(plan, np.array(indices))))
-            return tasks
-
-        return self._members.cached(self._token, build)
-
-    def step(self) -> None:
-        """Add the parameters' present values to the window. Every rank calls it, but nothing is sent."""
+    def _add(self, tasks: "list[Task]") -> None:
         from shardparam.optim.kernels import add_to_window
 
-        for task in self._tasks("step the average"):
-            task.everywhere(lambda first, last, task=task: add_to_window(task.plan.dtype, first, last, task.segments))  # type: ignore[misc]
-        steps, length, last_length = (count_in(c) + step for c, step in zip(self._counters, (1, 1, 0)))
+        for task in tasks:
+            task.apply(add_to_window)
+        steps, length, last_length = map(count_in, self._counters)
+        length += 1
         if length >= max(self._least, min(self._most, int(steps * self._rate))):
             length, last_length = 0, length
             for slots in map(self._state.of, self._averaged):
                 slots["last_window"].data = slots["window"].data
                 slots["window"].data.fill(0)
-        for kept, value in zip(self._counters, (steps, length, last_length)):
-            kept.data = value
+        self._counters[1].data, self._counters[2].data = length, last_length
 
-    @contextlib.contextmanager
-    def apply(self, need_restore: bool = True) -> Iterator[None]:
-        """Collective over the world: inside the block, the parameters hold their averages."""
-        check_flag(need_restore, "need_restore")
-        tasks, state = self._tasks("apply the average"), self._state
-        counts = [count_in(c) for c in self._counters]
-        lines = (
-            f"{state.keys[i]!r} averaged{', frozen' * (state.parameters[i] in self._frozen)}" for i in self._averaged
-        )
-        chosen = Details([*self._members.details.lines, *lines])
-        self._members.world.agree(f"ModelAverage.apply() after {counts[0]} steps", details=chosen)
-        if not counts[0]:
+    def _agree_to_apply(self, use: Use) -> "list[Task]":
+        tasks = super()._agree_to_apply(use)
+        if not count_in(self._counters[0]):
             raise RuntimeError("there is no average yet; call step() before apply()")
-        arrays = [state.parameters[i].data for i in self._averaged]
-        backups = [array.copy() for array in arrays] if need_restore else []
-        restored = {(p := state.parameters[i]): p._interim for i in self._averaged if need_restore}
-        for p in restored:
-            p._set_interim(AVERAGED)
-        self._applied = True
-        try:
-            for i, array in zip(self._averaged, arrays):
-                route, slots = state.routes[i], state.of(i)
-                start = route.edges[route.ranks.index(self._members.world.rank)]
-                total = (slots["window"].data + slots["last_window"].data).reshape(-1)
-                np.divide(total, sum(counts[1:]), out=array.reshape(-1)[start : start + total.size], casting="unsafe")
-            for task in tasks:
-                for round in task.plan.rounds:
-                    task.plan.share(round, task.data)
-            yield
-        finally:
-            self._applied = False
-            for p, interim in restored.items():
-                p._set_interim(interim)
-            for array, backup in zip(arrays, backups):
-                np.copyto(array, backup)
+        return tasks
+
+    def _share_of_average(self, i: int) -> np.ndarray:
+        slots = self._state.of(i)
+        return (slots["window"].data + slots["last_window"].data) / sum(map(count_in, self._counters[1:]))
+
+
+def _check_decay(value: Any, what: str) -> float:
+    if (decay := check_number(value, what, least=0)) > 1:
+        raise ValueError(f"{what} must be between 0 and 1, such as 0.999, not {value!r}")
+    return decay
+
+
+class EMA(Average):
+    """`average = decay * average + (1 - decay) * p` at each `step()`, starting at the parameters' present values."""
+
+    _KIND, _COUNTERS = "ema", ("steps",)
+    decay = hyperparameter(_check_decay)
+
+    def __init__(self, params: Iterable[Any], decay: float) -> None:
+        self.decay = decay
+        super().__init__(params)
+        self._start(self._averaged)
+
+    @staticmethod
+    def _slots(dtype: np.dtype) -> dict[str, np.dtype]:
+        return {"average": widened(dtype)}
+
+    def _start(self, indices: list[int]) -> None:
+        self._begin(Use.UPDATE)
+        for i in indices:
+            first, last = self._locations.share_of(i)
+            values = self._state.slices[i].values("average").reshape(-1)[first:last]
+            np.copyto(self._share_of_average(i).reshape(-1), values, "unsafe")
+
+    def _after_load(self, missing: set[Variable]) -> None:
+        super()._after_load(missing)
+        if lacking := [i for i in self._averaged if self._state.of(i)["average"] in missing]:
+            self._start(lacking)
+
+    def _add(self, tasks: "list[Task]") -> None:
+        from shardparam.optim.kernels import move_towards
+
+        for task in tasks:
+            task.apply(move_towards, self.decay)
+
+    def _share_of_average(self, i: int) -> np.ndarray:
+        return self._state.of(i)["average"].data

@@ -1,38 +1,37 @@
 """Norms of whole gradients, and the factors that clip them."""
 
-from collections.abc import Hashable
-
 import numpy as np
 
 from shardparam.comm.communicator import Communicator
-from shardparam.parameters.parameter import Parameter
-from shardparam.parameters.policies import Clip, ClipGradByGlobalNorm, NormClip
-
-
-def clip_of(p: Parameter, default: Clip | None) -> Clip | None:
-    return (p.gradient_clip or default) if p.need_clip else None
+from shardparam.optim.settings import Choice
+from shardparam.parameters.policies import Clip, ClipGradByGlobalNorm, ClipGradByNorm, NormClip
+from shardparam.slices.slice import Slice
 
 
 class Norms:
-    """Which parameters' squares add up to which norm."""
+    """Which parameters' squares add up to which norm. Norm 0 stands for those that no norm clips."""
 
-    def __init__(self, parameters: list[Parameter], default: Clip | None, check_finite: bool) -> None:
-        self._parameters, self._check_finite = parameters, check_finite
-        groups: dict[Hashable, int] = {None: 0}  # 0 is not clipped by a norm
-        limits, members, own = [1.0], [], []
-        for i, p in enumerate(parameters):
-            clip = clip_of(p, default)
-            key = clip if isinstance(clip, ClipGradByGlobalNorm) else i if isinstance(clip, NormClip) else None
-            if key not in groups and isinstance(clip, NormClip):
-                groups[key] = len(groups)
-                limits.append(clip.clip_norm)
-            members.append(groups[key])
-            own.append(key == i and p._layerwise)
-        self._groups, self._limits, self._own = np.array(members, np.int64), np.array(limits), np.array(own, bool)
-        self._reported = groups.get(default) if isinstance(default, ClipGradByGlobalNorm) else None
-        if self._reported is None:
-            self._reported = next((n for key, n in groups.items() if isinstance(key, ClipGradByGlobalNorm)), None)
-        self.needed = check_finite or len(groups) > 1
+    def __init__(
+        self, slices: list[Slice], layerwise: np.ndarray, clips: list[Choice], default: Clip | None, check_finite: bool
+    ) -> None:
+        """`clips` has a choice for each stretch of the slices. The norm of the `default` clip is the one reported."""
+        self._slices, self._check_finite = slices, check_finite
+        in_use = (clip for choice in clips for clip in choice.options if isinstance(clip, ClipGradByGlobalNorm))
+        joint: dict[Clip | None, int] = {clip: number for number, clip in enumerate(dict.fromkeys(in_use), 1)}
+        numbers, alone, limits = (
+            np.concatenate([choice.column(convert) for choice in clips])
+            for convert in (
+                lambda clip: joint.get(clip, 0),
+                lambda clip: isinstance(clip, ClipGradByNorm),
+                lambda clip: clip.clip_norm if isinstance(clip, NormClip) else np.inf,
+            )
+        )
+        self._groups = np.where(alone, len(joint) + np.cumsum(alone), numbers).astype(np.int64)
+        self._limits = np.full(1 + self._groups.max(initial=0), np.inf)
+        self._limits[self._groups] = limits
+        self._own = layerwise & (alone > 0)
+        self._reported = joint.get(default, 1) if joint else None
+        self.needed = check_finite or len(self._limits) > 1
 
     def factors(self, world: Communicator, squares: np.ndarray) -> tuple[np.ndarray, float | None]:
         """Collective over the world: each gradient's factor and the global norm, from this rank's squares."""
@@ -41,12 +40,11 @@ class Norms:
         if len(bad):
             more = f" (and {len(bad) - 1} more)" if len(bad) > 1 else ""
             raise FloatingPointError(
-                f"the gradient of {self._parameters[bad[0]].name!r}{more} has a norm that is not finite; nothing was "
+                f"the gradient of {self._slices[bad[0]].name!r}{more} has a norm that is not finite; nothing was "
                 "changed, so call zero_grad() to skip this batch"
             )
         norms = np.sqrt(np.bincount(self._groups, np.where(self._own, squares, whole), len(self._limits)))
         factors = np.divide(self._limits, norms, out=np.ones_like(norms), where=norms > self._limits)
-        factors[0] = 1.0
         if self._reported is not None:
             return factors[self._groups], float(norms[self._reported])
         return factors[self._groups], float(np.sqrt(whole.sum())) if self._check_finite else None

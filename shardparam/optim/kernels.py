@@ -1,4 +1,4 @@
-"""The update rules, each written once for dense, sparse and 16-bit parameters. They know nothing of ranks."""
+"""The kernels of a step, each written once for dense, sparse and 16-bit parameters. They know nothing of ranks."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardparam.kernels.jit import Kernel, inline
-from shardparam.kernels.memory import load, pointer, rounded, store, wide, wide_pointer, width
+from shardparam.kernels.memory import copy_bytes, load, pointer, rounded, store, wide, wide_pointer, width
 from shardparam.kernels.sums import dot
 from shardparam.optim import columns as c
 
@@ -40,43 +40,12 @@ def _commit(like: Any, segment: Any, i: int, p: Any) -> None:
         wide_pointer(like, segment[1])[i] = p
 
 
-@Kernel
-def update(
-    like: Any, first: int, last: int, segments: np.ndarray, gradients: np.ndarray, settings: np.ndarray,
-    rule: int, base_rate: float, beta1: float, beta2: float, epsilon: float,
-) -> None:  # fmt: skip
-    """Update segments `first..last`. `beta1` is also SGD's momentum."""
-    b1, b2, eps = wide(like, beta1), wide(like, beta2), wide(like, epsilon)
-    rest1, rest2 = wide(like, 1 - beta1), wide(like, 1 - beta2)
-    for s in range(first, last):
-        k, count, gradient = segments[s, c.PARAMETER], segments[s, c.COUNT], gradients[s]
-        segment = segments[s, c.DATA], segments[s, c.MASTER]
-        knobs = (
-            wide(like, settings[k, c.SCALE]), wide(like, settings[k, c.LOW]), wide(like, settings[k, c.HIGH]),
-            wide(like, settings[k, c.L1]), wide(like, settings[k, c.L2]),
-        )  # fmt: skip
-        adjusted = knobs[1] > -np.inf or knobs[2] < np.inf or knobs[3] + knobs[4] > 0  # LLVM makes a loop for each
-        rate = base_rate * settings[k, c.RATE]
-        lr = wide(like, rate / settings[k, c.CORRECTION1])
-        m, v = wide_pointer(like, segments[s, c.FIRST]), wide_pointer(like, segments[s, c.SECOND])
-        if rule == c.PLAIN:
-            for i in range(count):
-                p, g = _prepare(like, segment, gradient, i, knobs, adjusted)
-                _commit(like, segment, i, p - lr * g)
-        elif rule == c.ADAM:
-            keep = wide(like, 1 - rate * settings[k, c.DECAY])
-            unbias = wide(like, 1 / math.sqrt(settings[k, c.CORRECTION2]))
-            for i in range(count):
-                p, g = _prepare(like, segment, gradient, i, knobs, adjusted)
-                mean, square = b1 * m[i] + rest1 * g, b2 * v[i] + rest2 * g * g
-                m[i], v[i] = mean, square
-                _commit(like, segment, i, p * keep - lr * mean / (math.sqrt(square) * unbias + eps))
-        else:
-            for i in range(count):
-                p, g = _prepare(like, segment, gradient, i, knobs, adjusted)
-                velocity = b1 * m[i] + g
-                m[i] = velocity
-                _commit(like, segment, i, p - lr * (g + b1 * velocity if rule == c.NESTEROV else velocity))
+@inline
+def _knobs(like: Any, settings: np.ndarray, k: int) -> tuple[Any, bool]:
+    """What `_prepare` needs of parameter `k`'s settings, and whether they do more than scale."""
+    scale, low, high = wide(like, settings[k, c.SCALE]), wide(like, settings[k, c.LOW]), wide(like, settings[k, c.HIGH])
+    l1, l2 = wide(like, settings[k, c.L1]), wide(like, settings[k, c.L2])
+    return (scale, low, high, l1, l2), low > -np.inf or high < np.inf or l1 + l2 > 0  # LLVM makes a loop for each case
 
 
 @inline
@@ -90,15 +59,88 @@ def _power(base: float, exponent: int) -> float:
 
 
 @Kernel
-def advance(
-    like: Any, active: np.ndarray, counters: np.ndarray, settings: np.ndarray, beta1: float, beta2: float
+def update(
+    like: Any, first: int, last: int, segments: np.ndarray, gradients: np.ndarray, settings: np.ndarray,
+    base_rate: float, rule: int, beta1: float, beta2: float, epsilon: float,
+) -> None:  # fmt: skip
+    """Update segments `first..last` by a fused rule. `beta1` is also SGD's momentum."""
+    b1, b2, eps = wide(like, beta1), wide(like, beta2), wide(like, epsilon)
+    rest1, rest2 = wide(like, 1 - beta1), wide(like, 1 - beta2)
+    step, correction1, correction2 = 0, 1.0, 1.0
+    for s in range(first, last):
+        k, count, gradient = segments[s, c.PARAMETER], segments[s, c.COUNT], gradients[s]
+        segment = segments[s, c.DATA], segments[s, c.MASTER]
+        knobs, adjusted = _knobs(like, settings, k)
+        if rule == c.ADAM and step != max(1, int(settings[k, c.STEP])):
+            step = max(1, int(settings[k, c.STEP]))
+            correction1, correction2 = 1 - _power(beta1, step), 1 - _power(beta2, step)
+        rate = base_rate * settings[k, c.RATE]
+        lr = wide(like, rate / correction1)
+        m, v = wide_pointer(like, segments[s, c.STATE]), wide_pointer(like, segments[s, c.STATE + 1])
+        if rule == c.PLAIN:
+            for i in range(count):
+                p, g = _prepare(like, segment, gradient, i, knobs, adjusted)
+                _commit(like, segment, i, p - lr * g)
+        elif rule == c.ADAM:
+            keep = wide(like, 1 - rate * settings[k, c.DECAY])
+            unbias = wide(like, 1 / math.sqrt(correction2))
+            for i in range(count):
+                p, g = _prepare(like, segment, gradient, i, knobs, adjusted)
+                mean, square = b1 * m[i] + rest1 * g, b2 * v[i] + rest2 * g * g
+                m[i], v[i] = mean, square
+                _commit(like, segment, i, p * keep - lr * mean / (math.sqrt(square) * unbias + eps))
+        else:
+            for i in range(count):
+                p, g = _prepare(like, segment, gradient, i, knobs, adjusted)
+                velocity = b1 * m[i] + g
+                m[i] = velocity
+                _commit(like, segment, i, p - lr * (g + b1 * velocity if rule == c.NESTEROV else velocity))
+
+
+@Kernel
+def stage(
+    like: Any, first: int, last: int, segments: np.ndarray, gradients: np.ndarray, settings: np.ndarray,
+    data_at: int, grad_at: int,
+) -> None:  # fmt: skip
+    """Lay the segments' values and prepared gradients end to end, in wide floats, for a rule written in NumPy."""
+    done = 0
+    for s in range(first, last):
+        segment, count = (segments[s, c.DATA], segments[s, c.MASTER]), segments[s, c.COUNT]
+        knobs, adjusted = _knobs(like, settings, segments[s, c.PARAMETER])
+        data, grad, gradient = wide_pointer(like, data_at + done), wide_pointer(like, grad_at + done), gradients[s]
+        for i in range(count):
+            data[i], grad[i] = _prepare(like, segment, gradient, i, knobs, adjusted)
+        done += count * max(4, width(like))
+
+
+@Kernel
+def commit(like: Any, first: int, last: int, segments: np.ndarray, data_at: int) -> None:
+    """Write staged values back."""
+    for s in range(first, last):
+        segment, data = (segments[s, c.DATA], segments[s, c.MASTER]), wide_pointer(like, data_at)
+        for i in range(segments[s, c.COUNT]):
+            _commit(like, segment, i, data[i])
+        data_at += segments[s, c.COUNT] * max(4, width(like))
+
+
+@Kernel
+def copy_state(
+    like: Any, first: int, last: int, segments: np.ndarray, column: int, itemsize: int, at: int, back: bool
 ) -> None:
-    """Count a step for each active parameter, and set its bias corrections."""
+    """Lay one column of the segments' state end to end, or write it `back`."""
+    for s in range(first, last):
+        place, size = segments[s, column], segments[s, c.COUNT] * itemsize
+        copy_bytes(place if back else at, at if back else place, size)
+        at += size
+
+
+@Kernel
+def advance(like: Any, active: np.ndarray, counters: np.ndarray, settings: np.ndarray, by: int) -> None:
+    """Count a step for each active parameter."""
     for k in range(len(active)):
         counter = pointer(like, counters[k])
-        counter[0] += 1
-        settings[active[k], c.CORRECTION1] = 1 - _power(beta1, max(1, counter[0]))
-        settings[active[k], c.CORRECTION2] = 1 - _power(beta2, max(1, counter[0]))
+        counter[0] += by
+        settings[active[k], c.STEP] = counter[0]
 
 
 @Kernel
@@ -112,6 +154,18 @@ def square_sums(like: Any, first: int, last: int, segments: np.ndarray, gradient
 def add_to_window(like: Any, first: int, last: int, segments: np.ndarray) -> None:
     """Add each segment's data to its float64 sum, the first of its state."""
     for s in range(first, last):
-        data, window = pointer(like, segments[s, c.DATA]), pointer(_FLOAT64, segments[s, c.FIRST])
+        data, window = pointer(like, segments[s, c.DATA]), pointer(_FLOAT64, segments[s, c.STATE])
         for i in range(segments[s, c.COUNT]):
             window[i] += load(data, i)
+
+
+@Kernel
+def move_towards(like: Any, first: int, last: int, segments: np.ndarray, decay: float) -> None:
+    """Move each segment's moving average, the first of its state, towards its data."""
+    keep, take = wide(like, decay), wide(like, 1 - decay)
+    for s in range(first, last):
+        data, average = pointer(like, segments[s, c.DATA]), wide_pointer(like, segments[s, c.STATE])
+        for i in range(segments[s, c.COUNT]):
+            old, new = average[i], load(data, i)
+            # From the nearer end, so that an average which has arrived stays, and a decay of 0 or 1 is exact.
+            average[i] = old + take * (new - old) if decay >= 0.5 else new - keep * (new - old)

@@ -1,126 +1,162 @@
-"""Optimizer state: lazy clones of the parameters, cut further over their replicas."""
+"""Optimizer state: lazy clones of the parameters, cut over their replicas or each given whole to one rank."""
 
-from collections.abc import Callable, Container, Iterable
-from typing import Any
+import heapq
+import math
+from collections.abc import Container, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardparam.base.addresses import address
 from shardparam.base.dtypes import FLOATS
-from shardparam.comm.plan import Plan
-from shardparam.gradients.buckets import Route, route_alone, route_over_replicas
 from shardparam.init.initializer import Zero
 from shardparam.init.meta import MetaTensor
-from shardparam.layout.shares import share_layout
-from shardparam.optim import columns as c
+from shardparam.init.streams import next_stream
+from shardparam.layout.placement import Placement
+from shardparam.optim.rule import Recipes, as_vector
 from shardparam.parameters.members import Members
 from shardparam.parameters.parameter import Parameter
-from shardparam.slices.slice import edits
+from shardparam.parameters.variable import Variable
+from shardparam.slices.interim import Interim
+from shardparam.slices.slice import Slice
 
-Slots = Callable[[np.dtype], dict[str, np.dtype]]  # for a parameter's dtype, the names and dtypes of its state
 COUNTER = MetaTensor(Zero(), (), np.dtype(np.int64))
-_COLUMNS = {"velocity": c.FIRST, "moment1": c.FIRST, "window": c.FIRST, "moment2": c.SECOND, "master": c.MASTER}
+
+
+class Need(NamedTuple):
+    """The state that one parameter needs."""
+
+    placement: Placement  # the parameter's
+    recipes: Recipes
+    is_trained: bool = True
+
+    @property
+    def nbytes(self) -> int:
+        return sum(recipe.size * recipe.dtype.itemsize for recipe in self.recipes.values())
+
+
+def deal_out(needs: list[Need]) -> list[int]:
+    """For each need, the rank that holds it whole. The largest go first, each to the rank that has least so far."""
+    sizes = [(need.is_trained, need.nbytes, math.prod(need.placement.shape)) for need in needs]
+    loads, holders = [(0, 0, rank) for rank in range(needs[0].placement.ranks if needs else 0)], [0] * len(needs)
+    for i in sorted((i for i, need in enumerate(needs) if not need.placement.layerwise), key=sizes.__getitem__)[::-1]:
+        nbytes, elements, holders[i] = loads[0]
+        heapq.heapreplace(loads, (nbytes + sizes[i][1], elements + sizes[i][2], holders[i]))
+    return holders
+
+
+def place(need: Need, recipe: MetaTensor, holder: int | None, is_cut: bool = True) -> Placement:
+    """Where one array of a parameter's state lies: whole on its `holder`, or else cut like the parameter's shares."""
+    of, shape = need.placement, as_vector(recipe).shape
+    if holder is not None:
+        return Placement(shape, of.ranks, layerwise=of.layerwise, holder=None if of.layerwise else holder)
+    shares = of.shares() if is_cut else Placement(of.shape, of.ranks, of.layout, of.layerwise)
+    return shares if shares.shape else Placement(shape, of.ranks, None, of.layerwise)
+
+
+def bytes_on_fullest_rank(needs: list[Need], whole: bool) -> list[int]:
+    if not whole:
+        shares = (math.prod(need.placement.shares().slice_shape(0)) for need in needs)
+        return [n * sum(recipe.dtype.itemsize for recipe in need.recipes.values()) for n, need in zip(shares, needs)]
+    holders = deal_out(needs)
+    loads = np.bincount(holders, [need.nbytes * (not need.placement.layerwise) for need in needs], 1)
+    fullest = int(loads.argmax())
+    return [need.nbytes * (need.placement.layerwise or holder == fullest) for need, holder in zip(needs, holders)]
+
+
+def float_parameters(members: Members) -> list[Parameter]:
+    if not members.parameters:
+        raise ValueError("the optimizer was given no parameters")
+    return [p for p in members.parameters if p.dtype in FLOATS]
 
 
 class State:
-    """The state of a tuple's float parameters, made when first asked for. That of the `uncut` is not shared out."""
+    """The state of a tuple's float parameters, made when first asked for.
 
-    def __init__(self, members: Members, slots: Slots, counted: bool, uncut: Container[Parameter] = ()) -> None:
-        if not members.parameters:
-            raise ValueError("the optimizer was given no parameters")
-        keys = {id(v): key for key, v in members.by_key.items()}
-        self.parameters = [p for p in members.parameters if p.dtype in FLOATS]
-        self.keys = [keys[id(p)] for p in self.parameters]
-        self.routes: list[Route] = []
-        self._slots, self._counted, self._uncut = slots, counted, uncut
+    That of the `uncut` parameters lies on every replica. If `whole`, each parameter's lies on one rank, its holder.
+    """
+
+    def __init__(
+        self, members: Members, needs: list[Need], counted: bool, whole: bool = False, uncut: Container[int] = ()
+    ) -> None:
+        members.refresh()
+        keys = {v: key for key, v in members.by_key.items()}
+        self.parameters, self.needs = float_parameters(members), needs
+        self.keys = [keys[p] for p in self.parameters]
+        self.world, self.slices, self.uncut = members.world, [p.slice for p in self.parameters], uncut
+        self.holders = deal_out(needs) if whole else None
+        self._counted, self._model = counted, members.parameters[0]
         self._made: dict[int, dict[str, Parameter]] = {}
-        self._placements = {p: (p._layout, p._layerwise) for p in self.parameters}
-        self._addresses = np.zeros((0, 6), np.int64)
-        self._itemsizes = np.zeros((len(self.parameters), 6), np.int64)
-        self._located: set[int] = set()
-        self._refreshed_at: int | None = None
-
-    def refresh_if_edited(self) -> None:
-        """After an edit to any variable: forget addresses, and refuse what has been resharded."""
-        if self._refreshed_at == edits.count:
-            return
-        for p, placement in self._placements.items():
-            if (p._layout, p._layerwise) != placement:
-                raise RuntimeError(
-                    f"{p.name!r} was resharded after its optimizer was made, so the state no longer fits; make a new "
-                    "optimizer, and carry the state over with save before resharding and load after"
-                )
-        self.routes = [route_alone(p) if p in self._uncut else route_over_replicas(p) for p in self.parameters]
-        self._addresses, self._located = np.zeros((len(self.parameters), 6), np.int64), set()
-        self._refreshed_at = edits.count
-
-    def of(self, i: int) -> dict[str, Parameter]:
-        if i not in self._made:
-            p = self.parameters[i]
-            alone = len(self.routes[i].ranks) == 1
-            layout, shape = (p._layout, p.shape) if alone else share_layout(p._placement, p.shape)
-            if not shape:  # as where it has replicas, so that a checkpoint fits any rank count
-                layout, shape = None, (1,)
-            wanted = {slot: (MetaTensor(COUNTER.init, shape, d), layout) for slot, d in self._slots(p.dtype).items()}
-            if self._counted:
-                wanted["step"] = (COUNTER, None)
-            self._made[i] = {}
-            for slot, (meta, placed) in wanted.items():
-                clone = self._made[i][slot] = p._link(p._twin(f"{slot}.{self.keys[i]}", meta, placed))
-                _untrained(clone, p._layerwise)
-                self._placements[clone] = (placed, p._layerwise)
-        return self._made[i]
+        self._recipes: dict[Variable, MetaTensor] = {}  # of all that was made, counters too
 
     def __reduce__(self) -> Any:
         raise TypeError("an optimizer cannot be copied or pickled; carry its state over with sp.save and sp.load")
 
+    def check_placements(self) -> None:
+        for slice, need in zip(self.slices, self.needs):
+            now, then = slice.placement, need.placement
+            if now is not then and (now.layout, now.layerwise) != (then.layout, then.layerwise):
+                raise RuntimeError(
+                    f"{slice.name!r} was resharded after its optimizer was made, so the state no longer fits; make a "
+                    "new optimizer, and carry the state over with save before resharding and load after"
+                )
+
+    def of(self, i: int) -> dict[str, Parameter]:
+        """A parameter's state by slot: what its need declares, then its count of steps."""
+        if i not in self._made:
+            need, holder = self.needs[i], self.holders[i] if self.holders else None
+            wanted = {}
+            for slot, recipe in need.recipes.items():
+                placement = place(need, recipe, holder, i not in self.uncut)
+                wanted[slot] = (as_vector(recipe), placement)
+            if self._counted:
+                wanted["step"] = (COUNTER, Placement((), need.placement.ranks, None, need.placement.layerwise))
+            self._made[i] = {
+                slot: self._new(self.parameters[i], f"{slot}.{self.keys[i]}", *how, linked=True)
+                for slot, how in wanted.items()
+            }
+        return self._made[i]
+
+    def counter(self, name: str) -> Parameter:
+        """A lazy count that every rank keeps."""
+        return self._new(self._model, name, COUNTER, Placement((), self.world.size), linked=False)
+
+    def number(self, name: str, value: float | None) -> Parameter:
+        """A float for a checkpoint, which is lazy if there is none to store."""
+        slice = Slice(name, self.world, (0, name, 0), np.dtype(np.float64), Placement((), self.world.size))
+        slice.declare(MetaTensor(Zero(), (), slice.dtype) if value is None else np.array(value), None)
+        return _untrained(self._model.with_slice(slice))
+
+    def _new(self, source: Parameter, name: str, recipe: MetaTensor, placement: Placement, linked: bool) -> Parameter:
+        slice = Slice(name, source.slice.world, next_stream(name), recipe.dtype, placement)
+        slice.recipe, slice.fixed_by = recipe, "it is optimizer state, which lies where its parameter needs it"
+        slice.synced = placement.holder is not None  # it has no replicas to agree with
+        clone = _untrained(source.with_slice(slice, linked))
+        self._recipes[clone] = recipe
+        return clone
+
     def clones(self, indices: Iterable[int]) -> list[Parameter]:
-        self.refresh_if_edited()
+        self.check_placements()
         return [clone for i in indices for clone in self.of(i).values()]
 
-    def is_used(self, i: int) -> bool:
-        """Whether a parameter is trained now, or has state from earlier."""
-        return self.parameters[i].requires_grad or any(clone.is_init for clone in self._made.get(i, {}).values())
+    def has_been_used(self, i: int) -> bool:
+        return any(clone.is_init for clone in self._made.get(i, {}).values())
 
-    def segments(self, plan: Plan, owners: np.ndarray, origins: Any = 0) -> tuple[np.ndarray, np.ndarray]:
-        """The kernels' table for a plan whose tensor `t` starts at element `origins[t]` of parameter `owners[t]`.
+    def restart(self, clones: Container[Variable]) -> None:
+        """Give those of them that are in memory their first values again."""
+        for clone, recipe in self._recipes.items():
+            if clone in clones and clone.is_init:
+                clone.set_parameter_data(recipe)
 
-        Also returns the address of each tensor's data. The state is materialized.
-        """
-        for i in set(np.unique(owners).tolist()) - self._located:
-            self._locate(i, plan.group.rank)
-        origins = np.broadcast_to(origins, owners.shape)
-        by_segment = owners[plan.tensors]
-        table = (
-            self._addresses[by_segment] + self._itemsizes[by_segment] * (origins[plan.tensors] + plan.starts)[:, None]
-        )
-        table[:, c.COUNT], table[:, c.PARAMETER] = plan.counts, by_segment
-        return table, self._addresses[owners, c.DATA] + origins * plan.dtype.itemsize
-
-    def _locate(self, i: int, place: int) -> None:
-        """Note where element 0 of the slice lies in each array, as if a share's array covered the whole slice."""
-        arrays = {c.DATA: (self.parameters[i].data, 0)}
-        for slot, clone in self.of(i).items():
-            data = clone._materialize()
-            if slot in _COLUMNS:
-                arrays[_COLUMNS[slot]] = (data, self.routes[i].edges[place])
-        for column, (data, start) in arrays.items():
-            self._addresses[i, column], self._itemsizes[i, column] = (
-                address(data) - start * data.itemsize,
-                data.itemsize,
-            )
-        self._located.add(i)
+    def tear(self, interim: Interim) -> None:
+        for clone in self._recipes:
+            clone.slice.interim = interim if clone.is_init else None
 
 
-def counter(members: Members, name: str) -> Parameter:
-    """A lazy count that every rank keeps, in the members' world."""
-    return _untrained(members.parameters[0]._twin(name, COUNTER), layerwise=False)
-
-
-def _untrained(clone: Parameter, layerwise: bool) -> Parameter:
-    clone._stop_gradient, clone._named, clone._partial_grad, clone._layerwise = True, True, (), layerwise
+def _untrained(clone: Parameter) -> Parameter:
+    clone.requires_grad = False
     return clone
 
 
 def count_in(counter: Parameter) -> int:
-    return int(counter.data) if counter.is_init else 0
+    array = counter.slice.array
+    return 0 if array is None else int(array)

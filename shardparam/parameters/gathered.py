@@ -3,173 +3,143 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from shardparam.base.dtypes import read_only
-from shardparam.comm.views import end_to_end, move, piece_edges
-from shardparam.gradients.all_reduce import reduce_into_buffers, reducer_over_replicas
-from shardparam.gradients.buckets import DenseSum, Route
-from shardparam.gradients.gradient import Averaged, Gradient, scaled
-from shardparam.gradients.reduction import Reducer, check_weight
-from shardparam.gradients.sparse import SelectedRows
-from shardparam.layout.boxes import Shape, piece_of
-from shardparam.layout.layout import Layout, ranks_along
+from shardparam.comm.views import move
+from shardparam.gradients.accumulation import Accumulator, busy_with
+from shardparam.gradients.block_means import block_means
+from shardparam.gradients.gradient import ArrayGradient, Gradient, Mark
+from shardparam.gradients.reduction import Reducer
+from shardparam.gradients.samples import Samples, check_weight
+from shardparam.layout.boxes import piece_of
+from shardparam.layout.layout import ranks_along
 from shardparam.parameters.members import Members
 from shardparam.parameters.parameter import Parameter
 from shardparam.parameters.variable import Variable
-from shardparam.slices.interim import GATHERED
-
-_SWAPPED = ("_layout", "_box", "_data", "_local", "_reduced", "_averaged", "_owned", "_interim")
-
-
-class _Split(NamedTuple):
-    """How the axis cuts a variable: its layout with that cut and without."""
-
-    dim: int
-    axis: int
-    sharded: Layout
-    whole: Layout
+from shardparam.slices.interim import GATHERED, Use
+from shardparam.slices.slice import Slice
 
 
-def _split(v: Variable, name: str) -> _Split | None:
-    layout = v._layout
-    if layout is None or name not in (layout.axis_names or ()):
-        return None
-    (axis,) = layout.axes_named([name])
-    for dim, axes in enumerate(layout.axes_by_dim):
-        if axis in axes[:-1]:
-            raise ValueError(f"cannot gather {v.name!r} along {name!r}: list that axis last in its nested entry")
-        if axis in axes:
-            rest = [[other for other in axes if other != axis] for axes in layout.axes_by_dim]
-            return _Split(dim, axis, layout, layout.with_axes(rest))
-    return None
+class _Swap(NamedTuple):
+    """A variable's own slice, and the one that stands in for it inside a block."""
+
+    variable: Variable
+    outside: Slice
+    inside: Slice
+
+
+def _axis_in(slice: Slice, name: str) -> int | None:
+    names = slice.placement.grid.axis_names or ()
+    return names.index(name) if name in names else None
+
+
+def _stand_in(slice: Slice, name: str) -> Slice:
+    axis = _axis_in(slice, name)
+    try:
+        whole = None if axis is None else slice.placement.gathered(axis)
+    except ValueError as error:
+        raise ValueError(f"cannot gather {slice.name!r} along {name!r}: {error}") from None
+    inside = slice.twin(slice.name, read_only(slice.values("gather")))
+    inside.interim, inside.compared = GATHERED, slice.compared
+    if whole:
+        inside.place(whole, None)
+        inside.compared = True  # its copies are made from the same pieces
+    return inside
 
 
 class _Gathering:
     """What a tuple does along one axis. It is planned once."""
 
-    def __init__(self, members: Members, axis: str) -> None:
-        self.variables = [v for v in members.variables if not v._layerwise]
-        for v in self.variables:
-            v._array("gather")
-        meshes = {(v._placement.dev_mat, v._placement.axis_names or ()) for v in self.variables}
-        places = [(dev_mat, names.index(axis)) for dev_mat, names in meshes if axis in names]
+    def __init__(self, members: Members, name: str) -> None:
+        self._world, self._details, self._name = members.world, members.details, name
+        variables = [v for v in members.variables if not v.slice.placement.layerwise]
+        self._group = members.world.among(self._ranks_along([v.slice for v in variables]))
+        self._swaps = [_Swap(v, v.slice, _stand_in(v.slice, name)) for v in variables]
+        self._parameters = [v for v in variables if isinstance(v, Parameter)]
+        self._gradients = [p.gradient for p in self._parameters]
+        inside = [swap.inside for swap in self._swaps if isinstance(swap.variable, Parameter)]
+        self._reducer = Reducer(members.world, inside, [slice.placement.undone is None for slice in inside])
+
+    def _ranks_along(self, slices: list[Slice]) -> tuple[int, ...]:
+        meshes = {(slice.placement.grid.dev_mat, slice.placement.grid.axis_names or ()) for slice in slices}
+        places = [(dev_mat, names.index(self._name)) for dev_mat, names in meshes if self._name in names]
         if len({(dev_mat[at], math.prod(dev_mat[at + 1 :])) for dev_mat, at in places}) != 1:
             found = sorted(str(dict(zip(names, dev_mat))) for dev_mat, names in meshes if names)
             raise ValueError(
-                f"gathered({axis!r}) needs layouts from one mesh that has this axis; "
+                f"gathered({self._name!r}) needs layouts from one mesh that has this axis; "
                 f"these parameters have {' and '.join(found) or 'no mesh'}"
             )
-        world, (dev_mat, at) = members.world, places[0]
-        self.group = world.among(ranks_along(dev_mat, (at,), world.rank))
-        self.splits = {v: split for v in self.variables if (split := _split(v, axis))}
-        self.parameters = [v for v in self.variables if isinstance(v, Parameter)]
-        sharded = [p for p in self.parameters if p in self.splits]
-        self._sharded = Reducer(world, sharded, list(map(self._route, sharded)), members.details)
-        self._others = reducer_over_replicas(members, [p for p in self.parameters if p not in self.splits])
+        dev_mat, at = places[0]
+        return ranks_along(dev_mat, (at,), self._world.rank)
 
-    def _route(self, p: Parameter) -> Route:
-        split = self.splits[p]
-        shape = split.whole.slice_shape(p.shape, p._world.rank)
-        return Route(self.group.ranks, piece_edges(shape, split.dim, self.group.size))
+    def running_loop(self) -> Accumulator | None:
+        return next((loop for loop in busy_with(self._world.transport.home, self._gradients) if loop.is_running), None)
 
-    def gather(self) -> dict[Variable, np.ndarray]:
-        sends, receives, copies, size = [], [], {}, self.group.size
-        for v, (dim, _, _, layout) in self.splits.items():
-            copies[v] = copy = np.empty(layout.slice_shape(v.shape, v._world.rank), v.dtype)
-            sends += [(j, v.data) for j in range(size)]
-            receives += [(j, piece_of(copy, dim, size, j)) for j in range(size)]
-        move(self.group, sends, receives)
-        return copies
+    def enter(self, call: str) -> list[Gradient]:
+        """Collective over the world: put the stand-ins in place, and return their gradients."""
+        self._world.agree(call, details=self._details)
+        sends, receives, size = [], [], self._group.size
+        for _, outside, inside in self._swaps:
+            if cut := inside.placement.undone:
+                whole, mine = np.empty(inside.shape, inside.dtype), outside.values("gather")
+                sends += [(j, mine) for j in range(size)]
+                receives += [(j, piece_of(whole, cut.dim, size, j)) for j in range(size)]
+                inside.array = read_only(whole)
+        move(self._group, sends, receives)
+        for variable, _, inside in self._swaps:
+            variable.slice = inside
+        for p, outer in zip(self._parameters, self._gradients):
+            p.gradient = ArrayGradient(p.slice)
+            p.gradient.frozen = outer.frozen
+        return [p.gradient for p in self._parameters]
 
-    def scatter_means(
-        self, call: str, weight: float | None, shapes: dict[Variable, Shape]
-    ) -> dict[Parameter, Gradient]:
-        """Collective over the world: the split parameters' mean gradients along the axis, cut to `shapes`."""
-        parameters, means = self._sharded.parameters, dict[Parameter, Gradient]()
-        _, dense, sparse, weights = self._sharded.begin(call, True, weight)
-        for total in dense:
-            members = [parameters[i] for i in total.bucket.indices]
-            means.update(zip(members, self._dense_means(total, members, shapes)))
-        for i, rows in sparse:
-            p, values = parameters[i], rows.values
-            if dim := self.splits[p].dim:
-                values = piece_of(values, dim, self.group.size, self.group.rank)
-            means[p] = SelectedRows(rows.rows, values)
-        for p, mean in means.items():
-            if weights is not None and (factor := self._part_of_samples(p, weights)) != 1:
-                means[p] = scaled(mean, factor)
-        return means
+    def leave(self) -> None:
+        for p, outer in zip(self._parameters, self._gradients):
+            if p.gradient.frozen != outer.frozen:
+                outer.frozen = p.gradient.frozen
+            p.gradient = outer
+        for variable, outside, inside in self._swaps:
+            variable.slice = outside
+            if inside.placement.undone:
+                inside.array = None
 
-    def _part_of_samples(self, p: Parameter, weights: np.ndarray) -> float:
-        """This group's samples over the mean of its replicas'. With it, their plain mean is the weighted one."""
-        _, axis, layout, _ = self.splits[p]
-        counts = [weights[list(ranks_along(layout.dev_mat, (axis,), r))].sum() for r in layout.replicas(p._world.rank)]
-        return weights[list(self.group.ranks)].sum() * len(counts) / (sum(counts) or 1)
-
-    def _dense_means(
-        self, total: DenseSum, members: list[Parameter], shapes: dict[Variable, Shape]
-    ) -> list[np.ndarray]:
-        from shardparam.kernels.table import Table
-
-        plan = total.bucket.plan
-        for k, p in enumerate(members):
-            total.replace(k, end_to_end(total.arrays[k], self.splits[p].dim, self.group.size))
-        means = [np.empty(shapes[p], p.dtype) for p in members]
-        skipped = np.array([self._sharded.routes[i].edges[self.group.rank] for i in total.bucket.indices])
-        terms = total.terms(plan.mine(Table.of(means).at - skipped * plan.dtype.itemsize))
-        for round in plan.rounds:
-            plan.reduce(round, total.at, terms)
-        return means
-
-    def reduce_others(self, call: str, weight: float | None, inner: dict[Parameter, Any]) -> None:
-        """Collective over the world: reduce the block's gradients of the parameters that the axis leaves whole."""
-        outer = {p: p._local for p in self._others.parameters}
-        if not outer:
-            return
-        try:
-            for p in outer:
-                p._local = inner[p]
-            reduce_into_buffers(self._others, call, True, weight)
-        finally:
-            for p, local in outer.items():
-                p._local = local
-        for p in outer:
-            p._averaged = None if p._reduced is None else Averaged(False, weight is not None)
+    def average(self, made: list[Gradient], weight: float | None, in_loop: bool) -> None:
+        """Collective over the world: add the means of the gradients that were `made` inside to the parameters' own."""
+        for inner, outer in zip(made, self._gradients) if in_loop else ():
+            # One that the axis leaves whole can wait for the step, and so travel once for all micro-batches.
+            if inner.slice.placement.undone is None and (local := inner.parts().local) is not None:
+                outer.add(local)
+                inner.clear()
+        sums = self._reducer.begin(made, f"the end of gathered({self._name!r})", self._details, Samples(weight))
+        mark = Mark(None, frozenset([weight]))
+        if in_loop and sums.weights is not None:
+            mark = Mark(None, frozenset(), float(sums.weights[list(self._group.ranks)].sum()))
+        for i, mean in block_means(sums, self._reducer.slices, [outer.slice for outer in self._gradients]).items():
+            cut = self._reducer.slices[i].placement.undone
+            self._gradients[i].add_from_block(mean, mark._replace(axis=cut.axis) if cut else mark)
 
 
 @contextlib.contextmanager
 def gathered(members: Members, axis: str, weight: float | None) -> Iterator[None]:
     """Collective over the world, on entry and on exit."""
+    weight, operation = check_weight(weight), members.world.operation
     for v in members.variables:
-        if v._interim is GATHERED:
+        if v.slice.interim is GATHERED:
             raise RuntimeError(f"{v.name!r} is already inside a `gathered` block; blocks may not share a parameter")
-    plan = members.cached(("gathered", axis), lambda: _Gathering(members, axis))
-    weighted = check_weight(weight) is not None
-    for p in plan.parameters:
-        if p._averaged and p._averaged.weighted != weighted:
-            raise ValueError(f"{p.name!r} has a gradient from another `gathered`; give a weight to all or to none")
-    members.world.agree(f"gathered({axis!r}){' with a weight' * weighted}", details=members.details)
-    copies = plan.gather()
-    saved = {v: {name: getattr(v, name) for name in _SWAPPED if hasattr(v, name)} for v in plan.variables}
-    for v in plan.variables:
-        v._data, v._interim = read_only(copies.pop(v, v.data)), GATHERED
-        if v in plan.splits:
-            v._layout, v._box = plan.splits[v].whole, None
-    for p in plan.parameters:
-        p.zero_grad()
-    call = f"the end of gathered({axis!r})"
+    members.begin_on_values("gather", Use.READ)
+    plan = members.kept(("gathered", axis), lambda: _Gathering(members, axis))
+    if loop := plan.running_loop():
+        if weight not in (None, loop.pass_weight):
+            loop.spoil(ValueError("inside accumulate, gathered takes the micro-batch's weight; leave out weight="))
+        weight = loop.pass_weight
     try:
+        with operation:
+            made = plan.enter(f"gathered({axis!r}){' with a weight' * (weight is not None)}")
         yield
-        means = plan.scatter_means(call, weight, {v: state["_data"].shape for v, state in saved.items()})
-        inner = {p: p._local for p in plan.parameters}
+        with operation:
+            plan.average(made, weight, loop is not None)
     finally:
-        for v, state in saved.items():
-            for name, value in state.items():
-                setattr(v, name, value)
-    plan.reduce_others(call, weight, inner)
-    for p, gradient in means.items():
-        p._add_fresh(gradient)
-        p._averaged = Averaged(True, weighted)
+        plan.leave()

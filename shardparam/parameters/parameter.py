@@ -3,13 +3,18 @@
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple, Self
 
+from shardparam.base.dtypes import float32
 from shardparam.base.errors import WrongTypeError, check_flag, check_number
-from shardparam.gradients.gradient import Differentiable
+from shardparam.gradients.gradient import ArrayGradient, Gradient
 from shardparam.layout.layout import Layout
-from shardparam.parameters.policies import check_clip, check_regularizer
-from shardparam.slices.slice import Sharded, edits
+from shardparam.layout.placement import Placement
+from shardparam.parameters.names import check_name
+from shardparam.parameters.policies import Clip, Regularizer, check_clip, check_regularizer
+from shardparam.parameters.variable import Variable, new_slice
+from shardparam.slices.interim import Use
+from shardparam.slices.slice import Slice
 
 
 def _check_axes(value: Any, what: str) -> tuple[str, ...]:
@@ -19,26 +24,36 @@ def _check_axes(value: Any, what: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-_UNIT_RATE = 1.0
-# Each setting's check and default. `ParamAttr` shares them.
-SETTINGS: dict[str, tuple[Callable[[Any, str], Any], Any]] = {
-    "learning_rate": (functools.partial(check_number, least=0), _UNIT_RATE),
-    "regularizer": (check_regularizer, None),
-    "need_clip": (check_flag, True),
-    "gradient_clip": (check_clip, None),
-    "do_model_average": (check_flag, True),
+class Settings(NamedTuple):
+    """What a parameter asks of its optimizer. A change makes a new one, which is how optimizers notice it."""
+
+    learning_rate: float = 1.0
+    regularizer: Regularizer | None = None
+    need_clip: bool = True
+    gradient_clip: Clip | None = None
+    do_model_average: bool = True
+
+
+_DEFAULTS = Settings()
+# Each setting's check, in their order. `ParamAttr` uses them too.
+SETTING_CHECKS: dict[str, Callable[[Any, str], Any]] = {
+    "learning_rate": functools.partial(check_number, least=0),
+    "regularizer": check_regularizer,
+    "need_clip": check_flag,
+    "gradient_clip": check_clip,
+    "do_model_average": check_flag,
 }
-_DEFAULTS = tuple(default for _, default in SETTINGS.values())
 
 
 def _setting(name: str) -> Any:
-    check = SETTINGS[name][0]
+    check, index = SETTING_CHECKS[name], Settings._fields.index(name)
 
     def set_it(self: "Parameter", value: Any) -> None:
-        self._settings = {**self._settings, name: check(value, f"{name} of {self._name!r}")}  # clones share the old
-        edits.count += 1
+        settings = list(self.settings)
+        settings[index] = check(value, f"{name} of {self.slice.name!r}")
+        self.settings = Settings._make(settings)
 
-    return property(lambda self: self._settings[name], set_it)
+    return property(lambda self: self.settings[index], set_it)
 
 
 class _OptimizeAttr(MutableMapping[str, float]):
@@ -66,16 +81,17 @@ class _OptimizeAttr(MutableMapping[str, float]):
         return repr(dict(self))
 
 
-class Parameter(Differentiable):
+class Parameter(Variable):
     """A trainable array of which each rank holds a slice.
 
     `default_input` is a `MetaTensor`, or the global array or a number, which is copied.
     """
 
-    _UNNAMED = "Parameter"
+    gradient: Gradient
+    settings = _DEFAULTS
     persistable = True
-    _partial_grad: tuple[str, ...] = ()
-    _settings: Mapping[str, Any] = dict(zip(SETTINGS, _DEFAULTS))
+    _UNNAMED = "Parameter"
+    _stop_gradient = False  # it is always set, so no suggestion is taken
 
     learning_rate = _setting("learning_rate")
     regularizer = _setting("regularizer")
@@ -85,52 +101,78 @@ class Parameter(Differentiable):
 
     def __init__(
         self, default_input: Any, name: str | None = None, requires_grad: bool = True,
-        layerwise_parallel: bool = False, *, layout: Any = None, learning_rate: float = _UNIT_RATE,
+        layerwise_parallel: bool = False, *, layout: Any = None, learning_rate: float = _DEFAULTS.learning_rate,
         regularizer: Any = None, need_clip: bool = True, gradient_clip: Any = None, do_model_average: bool = True,
         partial_grad: tuple[str, ...] = (), trainable: bool | None = None,
         optimize_attr: Mapping[str, float] | None = None,
     ) -> None:  # fmt: skip
-        self._rename(name)
-        self._stop_gradient = False
+        self.slice = new_slice(check_name(name), self._UNNAMED, float32)
+        self.gradient = ArrayGradient(self.slice)
         if requires_grad is not True:
             self.requires_grad = requires_grad
         if trainable is not None:
             if trainable is True and not requires_grad:
-                raise ValueError(f"{self._name!r} is given requires_grad=False and trainable=True; they are one flag")
+                raise ValueError(f"{self.name!r} is given requires_grad=False and trainable=True; they are one flag")
             self.trainable = trainable
         if layerwise_parallel is not False:
-            self._layerwise = check_flag(layerwise_parallel, f"layerwise_parallel of {self._name!r}")
+            self.layerwise_parallel = layerwise_parallel
         given = (learning_rate, regularizer, need_clip, gradient_clip, do_model_average)
         if not all(map(operator.is_, given, _DEFAULTS)):
-            self._settings = {
-                setting: check(value, f"{setting} of {self._name!r}")
-                for (setting, (check, _)), value in zip(SETTINGS.items(), given)
-            }
+            for setting, value in zip(Settings._fields, given):
+                setattr(self, setting, value)
         if optimize_attr is not None:
             self.optimize_attr = optimize_attr
             if learning_rate not in (1.0, self.learning_rate):
-                raise ValueError(f"{self._name!r} is given two rates; pass learning_rate or optimize_attr, not both")
+                raise ValueError(f"{self.name!r} is given two rates; pass learning_rate or optimize_attr, not both")
         if type(default_input) is tuple and self.requires_grad and all(type(n) is int for n in default_input):
             raise WrongTypeError(
-                f"{self._name!r} takes a value, and {default_input} looks like a shape; "
+                f"{self.name!r} takes a value, and {default_input} looks like a shape; "
                 f"write sp.initializer('zeros', {default_input}), or pass an array"
             )
-        Sharded.__init__(self, default_input, layout)  # unlike a variable, it always has a dense value
+        self.slice.declare(default_input, layout)  # unlike a variable, it always has a dense value
         if partial_grad != ():
             self.partial_grad = partial_grad
 
-    _declare = Sharded._declare
+    @property
+    def grad(self) -> Any:
+        """`None`, or the gradient of this rank's slice: an array or `SelectedRows`. A reduced one is read-only."""
+        return self.gradient.total()
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        self.gradient.assign(value)
+
+    def accumulate_grad(self, gradient: Any) -> None:
+        """Add to `grad`, keeping no reference to `gradient`."""
+        self.gradient.add(gradient)
+
+    def zero_grad(self) -> None:
+        """Set `grad` to `None`."""
+        self.gradient.clear()
+
+    @property
+    def stop_gradient(self) -> bool:
+        """Whether it is frozen."""
+        return self.gradient.frozen
+
+    @stop_gradient.setter
+    def stop_gradient(self, flag: bool) -> None:
+        self.gradient.frozen = check_flag(flag, f"stop_gradient of {self.name!r}")
 
     @property
     def layerwise_parallel(self) -> bool:
         """Every rank owns its copy: it is never broadcast, and its gradient is neither summed nor divided."""
-        return self._layerwise
+        return self.slice.placement.layerwise
 
     @layerwise_parallel.setter
     def layerwise_parallel(self, flag: bool) -> None:
-        if check_flag(flag, f"layerwise_parallel of {self._name!r}") != self._layerwise:
-            self._layerwise, self._synced = bool(flag), False
-        edits.count += 1
+        if check_flag(flag, f"layerwise_parallel of {self.name!r}") != self.layerwise_parallel:
+            self._relate_copies(self.slice.placement._replace(layerwise=bool(flag)))
+            self.slice.synced = self.slice.compared = False
+
+    def _relate_copies(self, placement: Placement) -> None:
+        self.slice.check_use(Use.READ, "change")
+        self.slice.place(placement, self.slice.array)
 
     @property
     def optimize_attr(self) -> Any:
@@ -139,36 +181,41 @@ class Parameter(Differentiable):
     @optimize_attr.setter
     def optimize_attr(self, attr: Mapping[str, float]) -> None:
         if not isinstance(attr, Mapping) or set(attr) != {"learning_rate"}:
-            raise WrongTypeError(f"optimize_attr of {self._name!r} must be {{'learning_rate': number}}, not {attr!r}")
+            raise WrongTypeError(f"optimize_attr of {self.name!r} must be {{'learning_rate': number}}, not {attr!r}")
         self.learning_rate = attr["learning_rate"]
 
     @property
     def partial_grad(self) -> tuple[str, ...]:
         """The axes along which replicas hold parts of a sum, which are added and not averaged."""
-        return self._partial_grad
+        return self.slice.placement.partial
 
     @partial_grad.setter
     def partial_grad(self, axes: Any) -> None:
-        names = _check_axes(axes, f"partial_grad of {self._name!r}")
-        self._partial_axes(names, self._layout)
-        self._partial_grad = names
-        edits.count += 1
+        placement = self.slice.placement._replace(partial=_check_axes(axes, f"partial_grad of {self.name!r}"))
+        self._check_partial(placement)
+        self._relate_copies(placement)
 
-    def _partial_axes(self, names: tuple[str, ...], layout: Layout | None) -> tuple[int, ...]:
+    def _check_partial(self, placement: Placement) -> None:
+        names, layout = placement.partial, placement.layout
         if not names:
-            return ()
-        what = f"partial_grad={names} of {self._name!r}"
+            return
+        what = f"partial_grad={names} of {self.name!r}"
         if layout is None or layout.axis_names is None:
             raise ValueError(
-                f"{what} needs a layout from a mesh, such as mesh.layout({', '.join(['None'] * len(self._shape))})"
+                f"{what} needs a layout from a mesh, such as mesh.layout({', '.join(['None'] * self.ndim)})"
             )
         if not set(names) <= {layout.axis_names[axis] for axis in layout.replica_axes}:
             raise ValueError(f"{what} must name axes of {layout.axis_names} that do not split the parameter")
-        return layout.axes_named(names)
 
-    def _check_movable(self, layout: Layout | None) -> None:
-        super()._check_movable(layout)
-        self._partial_axes(self._partial_grad, layout)
+    def _moved_to(self, layout: Layout | None) -> Placement:
+        new = super()._moved_to(layout)
+        if layout != self.layout and not self.gradient.parts().is_empty:
+            raise ValueError(f"cannot move {self.name!r} to {layout} while it has a gradient; step or zero_grad first")
+        self._check_partial(new)
+        return new
 
-    def _declaration(self) -> str:
-        return super()._declaration() + (f", partial_grad={self._partial_grad}" if self._partial_grad else "")
+    def with_slice(self, slice: Slice, linked: bool = False) -> Self:
+        twin = super().with_slice(slice, linked)
+        twin.gradient = ArrayGradient(slice)
+        twin.gradient.frozen = self.gradient.frozen
+        return twin

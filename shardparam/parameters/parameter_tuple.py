@@ -1,18 +1,20 @@
 """`ParameterTuple`: a model's parameters, and the collectives that act on all of them."""
 
 import copy
-from collections.abc import Iterable, Mapping
+import fnmatch
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
-from shardparam.base.errors import WrongTypeError, check_number
-from shardparam.gradients.all_reduce import all_reduce_grads
+from shardparam.base.errors import WrongTypeError, check_flag, check_number
+from shardparam.gradients.accumulation import busy_with, samples_of
 from shardparam.parameters import replicas
-from shardparam.parameters.gathered import gathered
 from shardparam.parameters.members import Members
 from shardparam.parameters.names import check_prefix
 from shardparam.parameters.summary import Summary, summarize
 from shardparam.parameters.variable import Variable
+from shardparam.slices import comparison
+from shardparam.slices.interim import Use
 
 
 class ParameterTuple(tuple[Any, ...]):
@@ -21,7 +23,7 @@ class ParameterTuple(tuple[Any, ...]):
     The same object twice, as with tied weights, counts once everywhere.
     """
 
-    _members: Members
+    members: Members
 
     def __new__(cls, iterable: Iterable[Any] = ()) -> Self:
         if isinstance(iterable, str | Mapping) or not isinstance(iterable, Iterable):
@@ -30,21 +32,22 @@ class ParameterTuple(tuple[Any, ...]):
                 "put a single one in a list, and pass an optimizer's params or a dict's values()"
             )
         self = super().__new__(cls, iterable)
-        self._members = Members(self)
+        self.members = Members(self)
         return self
 
     def __getitem__(self, key: Any) -> Any:
         if not isinstance(key, str):
             return type(self)(super().__getitem__(key)) if isinstance(key, slice) else super().__getitem__(key)
-        if key not in self._members.by_key:
+        if (found := self.members.names.find(key)) is None:
             import difflib
 
-            close = difflib.get_close_matches(key, self._members.by_key, 1)
+            self.members.refresh()
+            close = difflib.get_close_matches(key, self.members.by_key, 1)
             raise KeyError(f"no parameter is named {key!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
-        return self._members.by_key[key]
+        return found
 
     def __contains__(self, item: object) -> bool:
-        return item in self._members.by_key if isinstance(item, str) else super().__contains__(item)
+        return self.members.names.find(item) is not None if isinstance(item, str) else super().__contains__(item)
 
     def __add__(self, other: Iterable[Any]) -> Self:
         return type(self)([*self, *other])
@@ -52,56 +55,86 @@ class ParameterTuple(tuple[Any, ...]):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return type(self)(copy.deepcopy(item, memo) for item in self)
 
+    def select(self, which: str | Callable[[Any], Any]) -> Self:
+        """The members whose names match a pattern such as `"*.bias"`, or for which a function of the member is true."""
+        if isinstance(which, str):
+            self.members.refresh()
+            return type(self)(v for key, v in self.members.by_key.items() if fnmatch.fnmatchcase(key, which))
+        if not callable(which):
+            raise WrongTypeError(f"select takes a pattern of names or a function of a parameter, not {which!r}")
+        return type(self)(filter(which, self.members.variables))
+
     def init_data(self) -> Self:
         """Collective over the world: check the declarations, materialize from rank 0's streams, return the tuple.
 
         Only values that were already in memory travel, and a second call moves nothing.
         """
-        replicas.initialize(self._members)
+        with self.members.world.operation:
+            replicas.initialize(self.members)
         return self
 
     def broadcast(self) -> None:
         """Collective over the world: copy each slice from its lowest replica to the others, in place."""
-        replicas.broadcast(self._members)
+        with self.members.world.operation:
+            replicas.broadcast(self.members)
 
     def check_replicas(self) -> None:
         """Collective over the world: raise `CollectiveError` on every rank if replicas differ in any bit."""
-        replicas.check(self._members)
+        members = self.members
+        with members.world.operation:
+            members.begin_on_values("check the replicas of", Use.READ)
+            slices = (v.slice for v in members.variables)
+            comparison.compare(members.world, slices, "check_replicas()", members.details)
 
     def all_reduce_grads(self, mean: bool = True, weight: float | None = None) -> None:
         """Collective over the world: reduce each gradient over its parameter's replicas, and leave it in `grad`.
 
         `weight` is this rank's number of samples. The result is read-only, in memory that the next call reuses.
         """
-        all_reduce_grads(self._members, mean, weight)
+        from shardparam.gradients.all_reduce import AllReduce
+
+        members, mean = self.members, check_flag(mean, "all_reduce_grads' mean")
+        if not mean and weight is not None:
+            raise ValueError("a weight gives a weighted mean; leave out either weight or mean=False")
+        with members.world.operation:
+            members.begin("reduce the gradient of", Use.READ)
+            gradients = members.kept("gradients", lambda: [p.gradient for p in members.parameters])
+            reduction = members.kept("all_reduce", lambda: AllReduce(members.world, gradients, members.details))
+            reduction.run(mean, samples_of(members.world.transport.home, gradients, mean, weight))
 
     def gathered(self, axis: str, weight: float | None = None) -> AbstractContextManager[None]:
         """Collective over the world: inside the block, `data` (read-only) and `grad` are whole along a mesh axis.
 
         On exit the gradients are averaged along the axis and added to the slices'.
         """
-        return gathered(self._members, axis, weight)
+        from shardparam.parameters.gathered import gathered
+
+        return gathered(self.members, axis, weight)
 
     def clone(self, prefix: str, init: Any = "same") -> Self:
         """Clone each member. Tied members stay tied."""
         check_prefix(prefix, "the ParameterTuple")
-        clones: dict[Variable, Variable] = {v: v.clone(prefix, init) for v in self._members.variables}
+        clones: dict[Variable, Variable] = {v: v.clone(prefix, init) for v in self.members.variables}
         return type(self)(clones[v] for v in self)
 
     def zero_grad(self) -> None:
         """Set each `grad` to `None`."""
-        for p in self._members.parameters:
-            p.zero_grad()
+        gradients = [p.gradient for p in self.members.parameters]
+        for gradient in gradients:
+            gradient.clear()
+        for loop in busy_with(self.members.world.transport.home, gradients):
+            if not loop.is_running and loop.gradients.keys() <= set(gradients):
+                loop.reset()
 
     def scale_grads(self, factor: float) -> None:
         """Multiply each gradient by `factor`."""
         factor = check_number(factor, "the factor")
-        for p in self._members.parameters:
-            p._scale_grad(factor)
+        for p in self.members.parameters:
+            p.gradient.scale(factor)
 
     def summary(self, optimizer: Any = None) -> Summary:
         """Layouts and bytes per rank, with the state of an optimizer or optimizer class. It allocates nothing."""
-        return summarize(self._members, optimizer)
+        return summarize(self.members, optimizer)
 
 
 def as_tuple(params: Any) -> ParameterTuple:

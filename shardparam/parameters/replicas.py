@@ -1,21 +1,26 @@
-"""Making replicas agree, and checking that they do."""
+"""Making replicas agree."""
 
 from abc import abstractmethod
 from collections import defaultdict
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from shardparam.base import allocation
 from shardparam.base.errors import CollectiveError
+from shardparam.comm.exchange import Exchange, FromRoot
 from shardparam.comm.group import Details
 from shardparam.comm.plan import Plan, broadcast_edges
 from shardparam.comm.views import move
 from shardparam.init.initializer import FromArray, Initializer
+from shardparam.init.streams import Stream
 from shardparam.layout.boxes import part
 from shardparam.parameters.members import Members
-from shardparam.parameters.variable import Variable
-from shardparam.slices import comparison
 from shardparam.slices.interim import Use
+from shardparam.slices.slice import Slice
+
+if TYPE_CHECKING:
+    from shardparam.kernels.table import Table
 
 # What a rank has of a variable: a recipe, the uncut array, its slice, or a slice that is known to agree.
 _RECIPE, _WHOLE, _SLICE, _SYNCED = 1, 2, 4, 8
@@ -31,97 +36,116 @@ class Derived(Initializer):
         """Collective over the world: this rank's slice."""
 
 
-def _state(variable: Variable) -> int:
-    variable._refuse_empty()
-    variable.slices  # noqa: B018 (refuses a layout that does not fill the world)
-    if variable._synced or variable._layerwise:
+class _Holdings(NamedTuple):
+    """What some ranks have of each variable."""
+
+    first: np.ndarray  # on the lowest of them
+    anywhere: np.ndarray
+    origins: list[tuple[Stream, int | None]] | None  # the lowest rank's
+    sources: dict[int, set[str]]  # for values from checkpoints, which saves they are from
+
+    def __or__(self, other: "_Holdings") -> "_Holdings":
+        sources = {i: self.sources.get(i, set()) | saves for i, saves in other.sources.items()}
+        return self._replace(anywhere=self.anywhere | other.anywhere, sources=self.sources | sources)
+
+
+def _state(slice: Slice) -> int:
+    slice.refuse_empty()
+    slice.box  # noqa: B018 (refuses a layout that does not fill the world)
+    if slice.synced or slice.placement.layerwise:
         return _SYNCED
-    return _SLICE if variable.is_init else _WHOLE if isinstance(variable.init_mode, FromArray) else _RECIPE
+    if slice.array is not None:
+        return _SLICE
+    return _WHOLE if slice.recipe and isinstance(slice.recipe.init, FromArray) else _RECIPE
+
+
+def _agree_on_starts(members: Members, slices: list[Slice], states: list[int]) -> _Holdings:
+    """Collective over the world: check that the ranks mean the same values, and take rank 0's streams."""
+    world, mine = members.world, np.array(states, np.uint8)
+    if world.size == 1:
+        world.agree("init_data()")
+        return _Holdings(mine, mine, None, {})
+    origins = [slice.origin for slice in slices]
+    saves = (slice.source or (slice.recipe.init.source if slice.recipe else "") for slice in slices)
+    sources = {i: {save} for i, save in enumerate(saves) if save and states[i] != _SYNCED}
+    holdings = _Holdings(mine, mine, None if world.rank else origins, sources)
+    found: _Holdings = world.agree("init_data()", holdings, _Holdings.__or__, members.details)
+    keys = list(members.by_key)
+    for i in np.flatnonzero((found.first == _RECIPE) & (found.anywhere & _WHOLE > 0)).tolist():
+        raise CollectiveError(
+            f"ranks disagree in init_data(): {keys[i]!r} is lazy on rank 0 but an array on another rank; "
+            "rank 0's array is the one that counts, so give it there"
+        )
+    for i in (i for i, saves in found.sources.items() if len(saves) > 1):
+        raise CollectiveError(
+            f"ranks disagree in init_data(): they take {keys[i]!r} from different saves; open the same checkpoint "
+            "on every rank. While a job is saving to it use sp.load, whose ranks agree on one save"
+        )
+    table = zip(keys, slices, found.anywhere.tolist())
+    recipes = [f"{key!r} from {s.recipe.init.signature}" for key, s, seen in table if seen == _RECIPE and s.recipe]
+    world.agree("init_data()'s initializers", details=Details.of(recipes))
+    if found.origins and found.origins != origins:
+        for slice, origin, state in zip(slices, found.origins, states):
+            if state != _SYNCED:
+                slice.take_origin(*origin)
+    return found
 
 
 def initialize(members: Members) -> None:
     """Collective over the world: materialize everything, from rank 0's streams and arrays."""
-    members.begin("call init_data")
-    world, variables = members.world, members.variables
-    states = bytes(map(_state, variables))
-    origins = [v._origin for v in variables] if world.size > 1 else []
-    first_states, first_origins, anywhere = world.agree(
-        "init_data()",
-        (states, origins if world.rank == 0 else None, int.from_bytes(states)),
-        lambda a, b: (a[0], a[1], a[2] | b[2]),
-        members.details,
-    )
-    seen_states = anywhere.to_bytes(len(variables))
-    for name, first, seen in zip(members.by_key, first_states, seen_states):
-        if first == _RECIPE and seen & _WHOLE:
-            raise CollectiveError(
-                f"ranks disagree in init_data(): {name!r} is lazy on rank 0 but an array on another rank; "
-                "rank 0's array is the one that counts, so give it there"
-            )
-    if world.size > 1:
-        table = zip(members.by_key, variables, seen_states)
-        recipes = [f"{name!r} from {v._meta.init.signature}" for name, v, seen in table if seen == _RECIPE and v._meta]
-        world.agree("init_data()'s initializers", details=Details(recipes))
-    if first_origins != origins:
-        for variable, origin, state in zip(variables, first_origins, states):
-            if state != _SYNCED:
-                variable._take_origin(*origin)
-    _scatter(members, [v for v, first in zip(variables, first_states) if first == _WHOLE])
+    members.begin("initialize", Use.READ)
+    slices = [v.slice for v in members.variables]
+    found = _agree_on_starts(members, slices, list(map(_state, slices)))
+    _scatter(members, [slices[i] for i in np.flatnonzero(found.first == _WHOLE)])
     derived = []
-    for variable in variables:
-        if isinstance(recipe := variable.init_mode, Derived):
-            derived.append((variable, recipe))
+    for slice in slices:
+        if slice.array is None and slice.recipe and isinstance(recipe := slice.recipe.init, Derived):
+            derived.append((slice, recipe))
         else:
-            variable._materialize()
-    _broadcast(_broadcast_plans([v for v, seen in zip(variables, seen_states) if seen & (_WHOLE | _SLICE)]))
-    for variable, recipe in derived:
-        variable._write(recipe.derive())
-    for variable in variables:
-        variable._synced = True
+            slice.materialize()
+    _broadcast(_broadcast_plans([slices[i] for i in np.flatnonzero(found.anywhere & (_WHOLE | _SLICE))]))
+    for slice, recipe in derived:
+        slice.write(recipe.derive())
+    for slice in slices:
+        slice.synced = True
 
 
-def _scatter(members: Members, variables: list[Variable]) -> None:
+def _scatter(members: Members, slices: list[Slice]) -> None:
     """Rank 0 sends each slice of its arrays to the slice's lowest replica."""
     rank, sends, receives = members.world.rank, [], []
-    for variable in variables:
-        layout, recipe = variable._placement, variable.init_mode
-        if rank == 0 and isinstance(recipe, FromArray):
-            array = recipe.array.astype(variable.dtype, copy=False)
-            sends += [(peer, part(array, layout.slices(variable.shape, peer))) for peer in layout.partners(0)]
-        if not variable.is_init:
-            variable._adopt(allocation.zeros(variable.slice_shape, variable.dtype))
-        if layout.replicas(rank)[0] == rank:
-            receives.append((0, variable.data))
+    for slice in slices:
+        placement = slice.placement
+        if rank == 0 and slice.recipe and isinstance(slice.recipe.init, FromArray):
+            array = slice.recipe.init.array.astype(slice.dtype, copy=False)
+            sends += [(peer, part(array, placement.box(peer))) for peer in placement.sources(0)]
+        if slice.array is None:
+            slice.adopt(allocation.zeros(slice.shape, slice.dtype))
+        if rank in placement.sources(0):
+            receives.append((0, slice.values("initialize")))
     move(members.world, sends, receives)
 
 
-def _broadcast_plans(variables: list[Variable]) -> list[tuple[Plan, np.ndarray]]:
+def _broadcast_plans(slices: list[Slice]) -> "list[tuple[Plan, Table]]":
     by_group = defaultdict(list)
-    for variable in variables:
-        if len(variable._replicas) > 1:
-            by_group[variable._world.among(variable._replicas)].append(variable.data)
+    for slice in slices:
+        if len(slice.replicas) > 1:
+            by_group[slice.world.among(slice.replicas)].append(slice.values("broadcast"))
     plans = []
     for group, arrays in by_group.items():
         from shardparam.kernels.table import Table
 
         edges = broadcast_edges([array.nbytes for array in arrays], group.size, 0)
-        plans.append((Plan(group, np.dtype(np.uint8), edges, in_cache=False), Table.of(arrays).at))
+        plans.append((Plan(group, np.dtype(np.uint8), edges, in_cache=False), Table.of(arrays, written=True)))
     return plans
 
 
-def _broadcast(plans: list[tuple[Plan, np.ndarray]]) -> None:
-    for plan, at in plans:
-        plan.broadcast(at, 0)
+def _broadcast(plans: "list[tuple[Plan, Table]]") -> None:
+    for plan, table in plans:
+        Exchange(plan, FromRoot(0), distribute=table.at).finish()
 
 
 def broadcast(members: Members) -> None:
     """Collective over the world: copy each slice from its lowest replica to the others."""
-    members.require_values("broadcast", Use.UPDATE)
+    members.begin_on_values("broadcast", Use.UPDATE)
     members.world.agree("broadcast()", details=members.details)
-    _broadcast(members.cached("broadcast", lambda: _broadcast_plans(members.variables)))
-
-
-def check(members: Members) -> None:
-    """Collective over the world: raise on every rank if replicas differ in any bit."""
-    members.require_values("check the replicas of")
-    comparison.compare(members.world, members.by_key, "check_replicas()", members.details)
+    _broadcast(members.kept("broadcast", lambda: _broadcast_plans([v.slice for v in members.variables])))

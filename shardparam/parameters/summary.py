@@ -7,12 +7,13 @@ from shardparam.base.dtypes import FLOATS
 from shardparam.base.errors import WrongTypeError
 from shardparam.base.text import counted, size_text, table
 from shardparam.layout.layout import Layout
-from shardparam.layout.shares import share_layout
+from shardparam.layout.placement import Placement
 from shardparam.parameters.members import Members
+from shardparam.parameters.variable import Variable
 
 
 class Summary(str):
-    """A table, with its totals as attributes. Bytes are those of rank 0, whose slices are the largest."""
+    """A table, with its totals as attributes. Bytes are those of the rank that needs the most."""
 
     parameter_bytes: int
     gradient_bytes: int
@@ -31,22 +32,29 @@ def _layout_text(layout: Layout | None) -> str:
     return "(" + ", ".join("*".join(layout.axis_names[a] for a in axes) or "-" for axes in layout.axes_by_dim) + ")"
 
 
-def summarize(members: Members, optimizer: Any) -> Summary:
-    if optimizer is not None and not hasattr(optimizer, "slots"):
+def _state_bytes(optimizer: Any, trained: dict[Variable, Placement]) -> dict[Variable, int]:
+    """An optimizer knows its own settings, such as SGD's momentum; its class gives the most that it may need."""
+    if optimizer is None:
+        return {}
+    method = getattr(optimizer, "most_state_bytes" if isinstance(optimizer, type) else "state_bytes", None)
+    if method is None:
         raise WrongTypeError(f"summary takes an optimizer or its class, such as sp.optim.AdamW, not {optimizer!r}")
-    # An optimizer knows its own settings, such as SGD's momentum; its class gives the most that it may need.
-    slots_of = getattr(optimizer, "slots" if isinstance(optimizer, type) else "own_slots", None)
-    ranks = max((v._layout.size for v in members.variables if v._layout), default=members.world.size)
+    return method(trained)
+
+
+def summarize(members: Members, optimizer: Any) -> Summary:
+    members.refresh()
+    ranks = max((v.layout.size for v in members.variables if v.layout), default=members.world.size)
+    placements = {v: v.slice.placement._replace(ranks=ranks) for v in members.variables}
+    trained = {v: placement for v, placement in placements.items() if v.requires_grad and v.dtype in FLOATS}
+    state = _state_bytes(optimizer, trained)
     rows, totals = [["name", "dtype", "shape", "layout", "slice", "data", "gradient", "state"]], [0, 0, 0]
     for key, v in members.by_key.items():
-        layout = v._layout or Layout((ranks,), [-1] * len(v.shape))
-        slice_shape = layout.slice_shape(v.shape, 0)
-        shares, shape = (layout, v.shape) if v._layerwise else share_layout(layout, v.shape)
-        trained, data = v.requires_grad and v.dtype in FLOATS, math.prod(slice_shape) * v.dtype.itemsize
-        slots = slots_of(v.dtype).values() if slots_of and trained else ()
-        sizes = [data, data * trained, math.prod(shares.slice_shape(shape, 0)) * sum(d.itemsize for d in slots)]
+        slice_shape = placements[v].slice_shape(0)
+        data = math.prod(slice_shape) * v.dtype.itemsize
+        sizes = [data, data * (v in trained), state.get(v, 0)]
         totals = [a + b for a, b in zip(totals, sizes)]
-        placement = _layout_text(v._layout) + " layerwise" * v._layerwise
+        placement = _layout_text(v.layout) + " layerwise" * placements[v].layerwise
         rows.append([key, v.dtype.name, str(v.shape), placement, str(slice_shape), *map(size_text, sizes)])
     rows.append(["per rank", "", "", "", "", *map(size_text, totals)])
     values = sum(math.prod(v.shape) for v in members.variables)

@@ -12,13 +12,17 @@ from shardparam.base import ambient
 from shardparam.base.dtypes import as_dtype
 from shardparam.base.errors import check_flag
 from shardparam.gradients.sparse import SelectedRows
+from shardparam.init.initializer import Initializer
 from shardparam.init.meta import MetaTensor, initializer
 from shardparam.init.streams import next_stream
+from shardparam.layout.boxes import Box, Shape, part
 from shardparam.layout.layout import Layout
+from shardparam.layout.placement import Placement
 from shardparam.parameters.names import check_name, check_prefix
+from shardparam.runtime.world import world
+from shardparam.slices import reshard
 from shardparam.slices.interim import Use
-from shardparam.slices.reshard import Movable
-from shardparam.slices.slice import edits
+from shardparam.slices.slice import Slice
 
 
 class VarType(enum.StrEnum):
@@ -42,11 +46,21 @@ def _arithmetic(op: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
     return forward, lambda self, other: op(other, self.__array__())
 
 
-class Variable(Movable):
+def new_slice(name: str | None, unnamed: str, dtype: np.dtype) -> Slice:
+    """One that has the next stream of its name, and is yet to be given its value."""
+    ranks = world()
+    slice = Slice(name or unnamed, ranks, next_stream(name or unnamed), dtype, Placement((), ranks.size))
+    if name is None:
+        slice.is_named = False
+    return slice
+
+
+class Variable:
     """A value that is not trained: an array, a `MetaTensor`, `SelectedRows`, or nothing yet."""
 
+    slice: Slice
+    _UNNAMED = "Variable"
     _stop_gradient: bool | None = None
-    _empty = False  # it has been given no value, so its shape is open
     _rows: SelectedRows | None = None
     _type = VarType.DENSE
     _cloned_index: int | None = None
@@ -56,63 +70,113 @@ class Variable(Movable):
         self, value: Any = None, name: str | None = None, *, dtype: Any = None, persistable: bool = False,
         type: str = VarType.DENSE, stop_gradient: bool | None = None, layout: Any = None,
     ) -> None:  # fmt: skip
-        self._rename(name)
-        self.persistable = check_flag(persistable, "persistable")
-        self._type = VarType(type)
-        self._dtype = ambient.current().default_dtype if dtype is None else as_dtype(dtype, repr(self._name))
+        name = check_name(name)
+        self.persistable, self._type = check_flag(persistable, "persistable"), VarType(type)
+        dtype = ambient.current().default_dtype if dtype is None else as_dtype(dtype, repr(name or self._UNNAMED))
+        self.slice = new_slice(name, self._UNNAMED, dtype)
         if stop_gradient is not None:
             self.stop_gradient = stop_gradient
-        super().__init__(value, layout)
+        self._declare(value, layout)
 
-    def _declare(self, value: Any, layout: Any) -> None:
-        if value is None or isinstance(value, SelectedRows):
-            if layout is not None:
-                raise ValueError(f"{self._name!r} needs a dense value or sp.initializer(init, shape) to take a layout")
-            self._shape, self._empty, self._rows = (), True, value
-            if value is not None:
-                self._type, self._dtype = VarType.SELECTED_ROWS, value.dtype
-        else:
-            super()._declare(value, layout)
-            self._type, self._empty, self._rows, self._box = VarType.DENSE, False, None, None
+    def _declare(self, value: Any, layout: Any = None) -> None:
+        if value is not None and not isinstance(value, SelectedRows):
+            self.slice.declare(value, layout)
+            self._type, self._rows = VarType.DENSE, None
+            return
+        if layout is not None:
+            raise ValueError(f"{self.name!r} needs a dense value or sp.initializer(init, shape) to take a layout")
+        self.slice.is_empty, self._rows = True, value
+        if value is not None:
+            self._type, self.slice.dtype = VarType.SELECTED_ROWS, value.dtype
 
-    def _rename(self, name: str | None) -> None:
-        given = check_name(name)
-        self._named, self._name = given is not None, given or self._UNNAMED
-
-    _UNNAMED = "Variable"
+    # What it is
 
     @property
     def name(self) -> str:
-        return self._name
+        return self.slice.name
 
     @name.setter
     def name(self, name: str | None) -> None:
-        self._rename(name)
-        edits.count += 1
-
-    @property
-    def clone_info(self) -> CloneInfo:
-        copies = list(self._clone_indices or ())
-        return CloneInfo(bool(copies), self._cloned_index is not None, copies, self._cloned_index)
+        given = check_name(name)
+        self.slice.check_use(Use.READ, "rename")
+        self.slice.rename(given or self._UNNAMED, given is not None)
 
     @property
     def type(self) -> VarType:
         return self._type
 
     @property
+    def shape(self) -> Shape:
+        """The global shape."""
+        return self.slice.placement.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.slice.dtype
+
+    @property
+    def layout(self) -> Layout | None:
+        return self.slice.placement.layout
+
+    @property
+    def slices(self) -> Box:
+        """This rank's box of the global array."""
+        return self.slice.box
+
+    @property
+    def slice_shape(self) -> Shape:
+        return self.slice.shape
+
+    @property
+    def is_init(self) -> bool:
+        """Whether this rank's values are in memory."""
+        return self.slice.array is not None
+
+    @property
+    def sliced(self) -> bool:
+        """Whether `data` is a slice that a layout has cut."""
+        return self.is_init and self.slice.placement._replace(layerwise=False).is_distributed
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether ranks hold different values."""
+        return self.slice.placement.is_distributed
+
+    @property
+    def init_mode(self) -> Initializer | None:
+        """The initializer that is still to run."""
+        return self.slice.recipe.init if self.slice.recipe and not self.is_init else None
+
+    @property
+    def shard_seed(self) -> int:
+        """The seed of the generator that `PerShard` gives this rank's slice."""
+        return self.slice.site(self.slice.placement, self.slice.world.rank).shard_seed
+
+    def __repr__(self) -> str:
+        state = "no value" if self.slice.is_empty else self.slice.declaration + ("" if self.is_init else ", lazy")
+        return f"{self.__class__.__name__}({self.name!r}: {state})"
+
+    # Its values
+
+    @property
     def data(self) -> Any:
         """The `MetaTensor` while lazy, then this rank's slice. Assignment copies into the slice."""
-        self._check_home()
-        return self._data if self._data is not None else self._meta or self._rows
+        slice = self.slice
+        slice.check_home()
+        if slice.follow:
+            slice.follow()
+        return slice.array if slice.array is not None else slice.recipe or self._rows
 
     @data.setter
     def data(self, value: Any) -> None:
-        if self._empty:
-            self._declare(value, None)
-        elif isinstance(value, MetaTensor):
+        if self.slice.is_empty or isinstance(value, MetaTensor):
             self.set_parameter_data(value)
         else:
-            self._assign(value)
+            self.slice.assign(value)
 
     @property
     def default_input(self) -> Any:
@@ -124,21 +188,75 @@ class Variable(Movable):
         self.data = value
 
     def set_parameter_data(self, value: Any) -> None:
-        if self._empty:
-            self._declare(value, None)
+        """Take this rank's slice of a global array or `MetaTensor`; in place if it is in memory."""
+        if self.slice.is_empty:
+            self._declare(value)
         else:
-            super().set_parameter_data(value)
-
-    def _follow(self) -> None:
-        """Catch up with another library that shares the memory. Collectives call it before they touch `data`."""
-
-    def _refuse_empty(self) -> None:
-        if self._empty:
-            raise ValueError(f"{self._name!r} has no dense value; assign its `data` or give it an initializer first")
+            self.slice.assign_global(value)
 
     def init_data(self, layout: Any = None) -> Self:
-        self._refuse_empty()
-        return super().init_data(layout)
+        """Make this rank's slice, sending nothing, and return the parameter. An array that is already there is cut."""
+        slice = self.slice
+        slice.refuse_empty()
+        slice.check_home()
+        if layout is not None and (chosen := slice.checked_layout(layout)) != self.layout:
+            if slice.placed:
+                raise ValueError(
+                    f"{self.name!r} is already initialized with {self.layout or 'no layout'}; "
+                    f"use reshard to move it to {chosen}"
+                )
+            new = self._moved_to(chosen)
+            slice.place(new, None if slice.array is None else part(slice.array, slice.box_under(new)).copy())
+        slice.materialize()
+        return self
+
+    def preview(self, rank: int, layout: Any = None) -> np.ndarray:
+        """The slice that `rank` would get, in a world of any size. It needs no other rank."""
+        slice, placement = self.slice, self.slice.placement
+        if layout is not None:
+            placement = placement._replace(layout=slice.checked_layout(layout, rank))
+        box = slice.box_under(placement, rank)
+        if slice.recipe:
+            return slice.make(placement, rank, box)
+        if slice.shape != self.shape:
+            raise ValueError(f"cannot preview {self.name!r}: only this rank's slice of its array is left; use gather")
+        return part(slice.values("preview"), box).copy()
+
+    def gather(self) -> np.ndarray:
+        """Collective over the world: the global array, on every rank. Layerwise copies are joined along dim 0."""
+        return reshard.gather(self.slice)
+
+    def reshard(self, layout: Any) -> Self:
+        """Collective over the world: move to another layout, or to none, and return the parameter.
+
+        `data` becomes a new array.
+        """
+        with self.slice.world.operation:
+            self.slice.check_use(Use.UPDATE, "reshard")
+            reshard.reshard(self.slice, self._moved_to(None if layout is None else self.slice.checked_layout(layout)))
+        return self
+
+    def _moved_to(self, layout: Layout | None) -> Placement:
+        """The placement with another layout. Raises if anything besides the values depends on the present one."""
+        self.slice.check_movable()
+        new = self.slice.placement._replace(layout=layout)
+        self.slice.box_under(new)
+        return new
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.slice.values("compute with"), dtype, copy=copy)
+
+    __add__, __radd__ = _arithmetic(operator.add)
+    __sub__, __rsub__ = _arithmetic(operator.sub)
+    __mul__, __rmul__ = _arithmetic(operator.mul)
+    __truediv__, __rtruediv__ = _arithmetic(operator.truediv)
+
+    def _in_place(self, other: Any) -> Any:
+        raise TypeError(f"that would replace {self.name!r} with an array; update its data instead: p.data -= ...")
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = _in_place
+
+    # Whether it is trained
 
     @property
     def stop_gradient(self) -> bool:
@@ -147,11 +265,11 @@ class Variable(Movable):
 
     @stop_gradient.setter
     def stop_gradient(self, flag: bool) -> None:
-        self._stop_gradient = check_flag(flag, f"stop_gradient of {self._name!r}")
+        self._stop_gradient = check_flag(flag, f"stop_gradient of {self.name!r}")
 
     def suggest_stop_gradient(self, flag: bool) -> None:
         """Set `stop_gradient` only if nobody has."""
-        flag = check_flag(flag, f"stop_gradient of {self._name!r}")
+        flag = check_flag(flag, f"stop_gradient of {self.name!r}")
         if self._stop_gradient is None:
             self._stop_gradient = flag
 
@@ -162,7 +280,7 @@ class Variable(Movable):
 
     @requires_grad.setter
     def requires_grad(self, flag: bool) -> None:
-        self._stop_gradient = not check_flag(flag, f"requires_grad (trainable) of {self._name!r}")
+        self.stop_gradient = not check_flag(flag, f"requires_grad (trainable) of {self.name!r}")
 
     @property
     def trainable(self) -> bool:
@@ -173,70 +291,53 @@ class Variable(Movable):
     def trainable(self, flag: bool) -> None:
         self.requires_grad = flag
 
-    def __repr__(self) -> str:
-        state = "no value" if self._empty else self._declaration() + ("" if self.is_init else ", lazy")
-        return f"{self.__class__.__name__}({self._name!r}: {state})"
+    # Its copies
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self._array("compute with"), dtype, copy=copy)
-
-    __add__, __radd__ = _arithmetic(operator.add)
-    __sub__, __rsub__ = _arithmetic(operator.sub)
-    __mul__, __rmul__ = _arithmetic(operator.mul)
-    __truediv__, __rtruediv__ = _arithmetic(operator.truediv)
-
-    def _in_place(self, other: Any) -> Any:
-        raise TypeError(f"that would replace {self._name!r} with an array; update its data instead: p.data -= ...")
-
-    __iadd__ = __isub__ = __imul__ = __itruediv__ = _in_place
-
-    def _blank(self) -> Any:
-        """A shallow copy without what belongs to this object alone."""
-        twin = object.__new__(self.__class__)
-        twin.__dict__ = self.__dict__.copy()
-        twin._cloned_index = twin._clone_indices = None
-        return twin
-
-    def _twin(self, name: str, meta: MetaTensor | None = None, layout: Layout | None = None) -> Self:
-        """A copy with storage of its own: of the same values, or lazy with `meta` and `layout`."""
-        self._check_home()
-        self._check_use(Use.READ, "copy")
-        twin = self._blank()
-        twin._interim = None
-        twin._name = name
-        if meta is None:
-            twin._data, twin._rows = None if self._data is None else self._data.copy(), copy.deepcopy(self._rows)
-        else:
-            twin._meta, twin._shape, twin._dtype, twin._layout = meta, meta.shape, meta.dtype, layout
-            twin._data = twin._box = None
-            twin._stream, twin._placed, twin._synced = next_stream(name), False, False
-        return twin
-
-    def _link(self, clone: Self) -> Self:
-        here = ambient.current()
-        clone._cloned_index = here.clones
-        self._clone_indices = self._clone_indices or []
-        self._clone_indices.append(here.clones)
-        here.clones += 1
-        return clone
+    @property
+    def clone_info(self) -> CloneInfo:
+        copies = list(self._clone_indices or ())
+        return CloneInfo(bool(copies), self._cloned_index is not None, copies, self._cloned_index)
 
     def clone(self, prefix: str, init: Any = "same") -> Self:
         """`prefix.name`, with the same layout and flags and storage of its own.
 
         `"same"` gives the same values, lazy or not. Any other `init` gives a lazy clone of the same global shape.
         """
-        name = f"{check_prefix(prefix, repr(self._name))}.{self._name}"
+        name = f"{check_prefix(prefix, repr(self.name))}.{self.name}"
         check_name(name)
         if isinstance(init, str) and init == "same":
-            return self._link(self._twin(name))
+            return self.with_slice(self._copied_slice(name), linked=True)
         try:
-            meta = initializer(init, self._shape, self._dtype)
+            recipe = initializer(init, self.shape, self.dtype)
         except ValueError as error:
-            raise error.__class__(f"cannot clone {self._name!r}: {error}") from None
-        return self._link(self._twin(name, meta, self._layout))
+            raise error.__class__(f"cannot clone {self.name!r}: {error}") from None
+        self._check_copyable()
+        slice = Slice(name, self.slice.world, next_stream(name), self.dtype, self.slice.placement)
+        slice.recipe, slice.is_named = recipe, self.slice.is_named
+        return self.with_slice(slice, linked=True)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Named `<name>_deepcopy_<n>`, as in Paddle."""
         here = ambient.current()
         here.deep_copies += 1
-        return self._twin(f"{self._name}_deepcopy_{here.deep_copies - 1}")
+        return self.with_slice(self._copied_slice(f"{self.name}_deepcopy_{here.deep_copies - 1}"))
+
+    def _check_copyable(self) -> None:
+        self.slice.check_home()
+        self.slice.check_use(Use.READ, "copy")
+
+    def _copied_slice(self, name: str) -> Slice:
+        self._check_copyable()
+        return self.slice.twin(name, self.data.copy() if self.is_init else None)
+
+    def with_slice(self, slice: Slice, linked: bool = False) -> Self:
+        """Another variable with these flags and that slice. If `linked`, `clone_info` makes it a clone of this one."""
+        twin, index = object.__new__(self.__class__), None
+        if linked:
+            here = ambient.current()
+            index, here.clones = here.clones, here.clones + 1
+            self._clone_indices = self._clone_indices or []
+            self._clone_indices.append(index)
+        own = {"slice": slice, "_rows": copy.deepcopy(self._rows), "_cloned_index": index, "_clone_indices": None}
+        vars(twin).update(vars(self), **own)
+        return twin

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from threading import _register_atexit  # type: ignore[attr-defined]
 from types import ModuleType, TracebackType
 from typing import Any, NoReturn
 
@@ -51,13 +52,13 @@ def guard() -> None:
         _guarded = os.getpid()
         sys.excepthook = functools.partial(_on_exception, sys.excepthook)
         atexit.register(_leave)
-        os._exit = _exit_in_order  # type: ignore[assignment]
+        os._exit = _exit_in_order
         # Python joins the program's threads before it runs exit handlers. These hooks come first, latest first, and
         # the one that this import registers waits for thread pools.
         import concurrent.futures.thread  # noqa: F401
 
         with contextlib.suppress(RuntimeError):  # the program has ended already
-            threading._register_atexit(_end_program)  # type: ignore[attr-defined]
+            _register_atexit(_end_program)
 
 
 def is_guarded() -> bool:

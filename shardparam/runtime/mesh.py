@@ -1,7 +1,7 @@
 """`Mesh`: a device matrix with named axes."""
 
 import math
-from typing import Any, Self
+from typing import Any
 
 from shardparam.base.errors import WrongTypeError, check_integer
 from shardparam.comm.communicator import Communicator
@@ -12,15 +12,15 @@ from shardparam.runtime.world import world
 class Mesh:
     """Names the axes of a device matrix over the world, in order. One size may be -1, for the ranks that are left."""
 
-    def __init__(self, /, **sizes: int) -> None:
-        self._arrange(sizes, world())
+    _has_ranks = True
 
-    @classmethod
-    def abstract(cls, /, **sizes: int) -> Self:
+    def __init__(self, /, **sizes: int) -> None:
+        self._arrange(sizes, world() if self._has_ranks else None)
+
+    @staticmethod
+    def abstract(**sizes: int) -> "Mesh":
         """A mesh with no ranks behind it, whose layouts serve `preview` and `summary`."""
-        mesh = cls.__new__(cls)
-        mesh._arrange(sizes, None)
-        return mesh
+        return _AbstractMesh(**sizes)
 
     def _arrange(self, sizes: dict[str, int], over: Communicator | None) -> None:
         asked = "Mesh(" + ", ".join(f"{name}={size!r}" for name, size in sizes.items()) + ")"
@@ -68,3 +68,7 @@ class Mesh:
     def layout(self, *entries: str | tuple[str, ...] | None) -> Layout:
         """A layout from one entry per dim: an axis name, a tuple of names, or `None` for a whole dim."""
         return self._grid.with_axes(map(self._axes, entries))
+
+
+class _AbstractMesh(Mesh):
+    _has_ranks = False

@@ -48,7 +48,7 @@ class MpiTransport(WatchedTransport):
         if not _all_done(notes):
             self.wait(lambda: _all_done(notes), list)
 
-    def exchange(self, sends: list[Span], receives: list[Span]) -> None:
+    def transfer(self, sends: list[Span], receives: list[Span]) -> None:
         comm, served = self._comm, self.served[DATA]
         requests = [comm.Irecv(_memory(at, size), peer, DATA) for peer, at, size in receives]
         requests += [comm.Isend(_memory(at, size), peer, DATA) for peer, at, size in sends]
@@ -94,6 +94,11 @@ class MpiTransport(WatchedTransport):
             return bool(second) and second[0].Test()
 
         return done
+
+    def first_ranks(self, count: int) -> "MpiTransport | None":
+        """Collective over a world whose ranks are all known to be here: a new world of its first ranks."""
+        private = self._comm.Split(0 if self.rank < count else MPI.UNDEFINED, self.rank)
+        return MpiTransport(MPI.Intracomm(private)) if private else None
 
     def close(self) -> None:
         """Give the communicator back, unless stray messages could reach the next one that takes its place."""
@@ -143,15 +148,13 @@ def attach(comm: Any) -> MpiTransport:
     return attached(comm)
 
 
-def first_ranks(transport: MpiTransport, count: int) -> MpiTransport | None:
-    """Collective over a world whose ranks are all known to be here: a new world of its first ranks."""
-    private = transport._comm.Split(0 if transport.rank < count else MPI.UNDEFINED, transport.rank)
-    return MpiTransport(MPI.Intracomm(private)) if private else None
-
-
 def before_finalize(action: Callable[[], object]) -> None:
     """Run `action` if the program calls `MPI.Finalize` itself, which begins by freeing COMM_SELF."""
-    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: action()), True)
+
+    def on_free(*_: Any) -> None:
+        action()
+
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=on_free), True)
 
 
 def library() -> str:

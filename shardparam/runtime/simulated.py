@@ -2,11 +2,13 @@
 
 import contextvars
 import ctypes
+import inspect
 import pickle
 import sys
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
+from sys import _current_frames  # documented, despite its name
 from typing import Any, NoReturn, TypeVar
 
 from shardparam.base import ambient
@@ -25,11 +27,9 @@ class _Released(BaseException):
 
 
 class SimulatedTransport(Transport):
-    """`messages` and `bytes_sent` count the data that this rank has sent, and `notes` its call checks."""
-
     def __init__(self, rank: int, simulation: "_Simulation") -> None:
         super().__init__(rank, simulation.size)
-        self.messages = self.bytes_sent = self.notes = 0
+        self.notes = 0  # how many this rank has sent
         self.turn = threading.Lock()
         self.turn.acquire()
         self.thread: threading.Thread | None = None
@@ -43,12 +43,14 @@ class SimulatedTransport(Transport):
         self._posted: dict[tuple[bool, int], deque[Span]] = defaultdict(deque)
 
     def send_note(self, peer: int, note: Any) -> None:
-        other = self._simulation.ranks[peer]
-        other._notes[self.rank].append(pickle.dumps(note))  # as under MPI, the receiver gets a copy
         self.notes += 1
-        if other._wants_note_from == self.rank:
-            other._wants_note_from = None
-            other._served_by(self.rank)
+        self._simulation.ranks[peer].deliver(self.rank, pickle.dumps(note))  # as under MPI, it gets a copy
+
+    def deliver(self, sender: int, note: bytes) -> None:
+        self._notes[sender].append(note)
+        if self._wants_note_from == sender:
+            self._wants_note_from = None
+            self._served_by(sender)
 
     def receive_note(self, peer: int) -> Any:
         if not self._notes[peer]:
@@ -59,23 +61,25 @@ class SimulatedTransport(Transport):
     def flush_notes(self) -> None:
         pass
 
-    def exchange(self, sends: list[Span], receives: list[Span]) -> None:
-        self.messages += len(sends)
-        self.bytes_sent += sum(size for _, _, size in sends)
+    def transfer(self, sends: list[Span], receives: list[Span]) -> None:
         for sending, spans in ((True, sends), (False, receives)):
             for span in spans:
-                peer, mine, size = span
-                other = self._simulation.ranks[peer]
-                if waiting := other._posted.get((not sending, self.rank)):
-                    _, theirs, their_size = waiting.popleft()
-                    assert size == their_size
-                    ctypes.memmove(*((theirs, mine) if sending else (mine, theirs)), size)
-                    other._served_by(self.rank)
-                else:
+                peer, at, size = span
+                if not self._simulation.ranks[peer].meet(self.rank, sending, at, size):
                     self._posted[sending, peer].append(span)
                     self.awaited[peer] = self.awaited.get(peer, 0) + 1
         if self.awaited:
             self._sleep()
+
+    def meet(self, peer: int, sending: bool, theirs: int, size: int) -> bool:
+        """Copy to or from a peer's span, if this rank has posted its counterpart."""
+        if not (waiting := self._posted.get((not sending, peer))):
+            return False
+        _, mine, posted_size = waiting.popleft()
+        assert size == posted_size
+        ctypes.memmove(*((mine, theirs) if sending else (theirs, mine)), size)
+        self._served_by(peer)
+        return True
 
     def fail(self, reason: str) -> NoReturn:
         self._simulation.fail(reason)
@@ -99,7 +103,7 @@ class SimulatedTransport(Transport):
     def _sleep(self) -> None:
         simulation = self._simulation
         self.line = user_line()
-        frame: Any = sys._getframe()
+        frame: Any = inspect.currentframe()
         while frame.f_code is not _Simulation.run_rank.__code__ and frame.f_back:
             if frame.f_code.co_name == "_find_and_load":  # the next rank would block on Python's import lock
                 simulation.fail(
@@ -121,7 +125,7 @@ class SimulatedTransport(Transport):
 
     def present_line(self) -> str:
         assert self.thread and self.thread.ident
-        return user_line(sys._current_frames().get(self.thread.ident))
+        return user_line(_current_frames().get(self.thread.ident))
 
 
 class _Simulation:

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from shardparam.base import ambient
@@ -14,6 +15,7 @@ from shardparam.comm.transport import Alone
 
 _IDENTITY = "SHARDPARAM_RANK"  # "<process> <rank> <size>"
 _IMPORTED_BY = os.getpid()
+_submitting = ContextVar("shardparam_submitting", default=False)
 
 
 def announce(rank: int, size: int) -> None:
@@ -81,12 +83,16 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         if here.sealed and not thread.name.startswith(RANK_PREFIX):
             if here.owner.started is not None:
                 here.owner.started.append(thread)
-            if sys._getframe(1).f_globals["__name__"] != ThreadPoolExecutor.__module__:  # ranks may share a pool
+            if not _submitting.get():  # ranks may share a pool, so its tasks carry the rank and its threads do not
                 thread.run = functools.partial(_run_as, here, thread.run)  # type: ignore[method-assign]
         start(thread)
 
     def submit_in_rank(pool: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return submit(pool, _run_as, ambient.current(), function, *args, **kwargs)
+        token = _submitting.set(True)
+        try:
+            return submit(pool, _run_as, ambient.current(), function, *args, **kwargs)
+        finally:
+            _submitting.reset(token)
 
     def prepare_in_rank(name: str) -> dict[str, Any]:
         here = ambient.current()  # the child unpickles this before it imports the script

@@ -5,7 +5,7 @@ is zero if replicas agree, and one number travels, however many there are.
 """
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 import numpy as np
 import xxhash
@@ -13,31 +13,60 @@ import xxhash
 from shardparam.base.errors import CollectiveError
 from shardparam.base.text import name_ranks
 from shardparam.comm.group import Details, Group
-from shardparam.parameters.variable import Variable
+from shardparam.slices.slice import Slice
 
 _MODULUS = 1 << 64
+_INT64 = np.dtype(np.int64)
 
 
-def count_of(replicas: tuple[int, ...], rank: int) -> int:
-    """How often a rank counts its digest of a slice."""
-    return 1 - len(replicas) if rank == replicas[0] else 1
+def _count(slice: Slice) -> int:
+    """How often this rank counts its digest of a slice."""
+    return 1 - len(slice.replicas) if slice.world.rank == slice.replicas[0] else 1
 
 
-def compare(world: Group, variables: Mapping[str, Variable], call: str, details: Details | None = None) -> None:
+def _hash(slice: Slice, seed: int) -> int:
+    return xxhash.xxh3_64_intdigest(slice.values("compare").reshape(-1).view(np.uint8).data, seed)
+
+
+def digest(slice: Slice, number: int) -> int:
+    """For `is_balanced`: of all of a slice, which has this number on every rank."""
+    return _count(slice) * _hash(slice, number) if len(slice.replicas) > 1 else 0
+
+
+def compare(world: Group, slices: Iterable[Slice], call: str, details: Details | None = None) -> None:
     """Collective over the world: raise `CollectiveError` on every rank if replicas differ in any bit."""
-    shared = {key: v for key, v in variables.items() if len(v._replicas) > 1}
-    digests = [xxhash.xxh3_64_intdigest(v.data.reshape(-1).view(np.uint8), i) for i, v in enumerate(shared.values())]
-    mine = sum(count_of(v._replicas, world.rank) * digest for v, digest in zip(shared.values(), digests))
-    if not world.agree(call, mine, operator.add, details) % _MODULUS:
+    copied = [slice for slice in slices if len(slice.replicas) > 1]
+    if is_balanced(world.agree(call, sum(map(digest, copied, range(len(copied)))), operator.add, details)):
         return
-    table = np.array(world.collect("the comparison of replicas", digests), np.uint64)
-    for (key, v), by_rank in zip(shared.items(), table.T):
-        if len(set(by_rank.tolist())) == 1:
-            continue
-        lowest = np.array([v._placement.replicas(rank)[0] for rank in range(world.size)])
+    table = np.array(world.collect("the comparison of replicas", [_hash(slice, 0) for slice in copied]), np.uint64)
+    for slice, by_rank in zip(copied, table.T):
+        lowest = np.array([slice.placement.replicas(rank)[0] for rank in range(world.size)])
         if len(differing := np.flatnonzero(by_rank != by_rank[lowest])):
             raise CollectiveError(
-                f"replicas of {key!r} differ: {name_ranks(differing.tolist())} against "
+                f"replicas of {slice.name!r} differ: {name_ranks(differing.tolist())} against "
                 f"{name_ranks(np.unique(lowest[differing]).tolist())}; start them equal with params.init_data(), "
                 "and make an edit on every replica or call params.broadcast() after it"
             )
+
+
+def is_balanced(total: int) -> bool:
+    """Whether the ranks' digests, which add up to this, show equal replicas."""
+    return not total % _MODULUS
+
+
+class Sample:
+    """A digest of a few elements of each float slice, cheap enough for every step. It keeps their arrays alive."""
+
+    def __init__(self, slices: list[Slice]) -> None:
+        from shardparam.kernels.table import Table
+        from shardparam.slices.sample_kernels import sample_digest
+
+        self._digest, self._table = sample_digest, Table.of([slice.values("compare") for slice in slices])
+        rows = [(at, a.size, a.itemsize) for at, a in zip(self._table.at.tolist(), self._table.arrays)]
+        self._rows = np.array(rows, np.int64).reshape(-1, 3)
+        self._counts = np.array(list(map(_count, slices)), np.int64)
+        self._is_needed = bool(self._counts.any())
+
+    def digest(self, turn: int, flags: bytearray, skipped: int) -> int:
+        """For `is_balanced`, without the slices whose flag is `skipped`. Each turn takes other elements."""
+        return self._digest(_INT64, self._rows, self._counts, flags, skipped, turn) if self._is_needed else 0

@@ -1,72 +1,57 @@
-"""Moving an array from one layout to another, by intersecting boxes."""
-
-from typing import Any
+"""Moving an array from one placement to another, by intersecting boxes."""
 
 import numpy as np
 
 from shardparam.base import allocation
-from shardparam.comm.group import Group
 from shardparam.comm.views import move
-from shardparam.layout.boxes import Shape, overlaps, part
-from shardparam.layout.layout import Layout, replicated
-from shardparam.slices.interim import Use
-from shardparam.slices.slice import Sharded
+from shardparam.layout.boxes import overlaps, part
+from shardparam.layout.placement import Placement
+from shardparam.slices.slice import Slice
 
 
-def _move_slice(world: Group, data: np.ndarray, shape: Shape, old: Layout, new: Layout, out: np.ndarray) -> np.ndarray:
+def _move(slice: Slice, data: np.ndarray, new: Placement, out: np.ndarray) -> np.ndarray:
     """Collective over the world, once agreed: fill `out`, this rank's slice under `new`, and return it.
 
-    A rank is served by its partners in the old layout, which hold one whole copy between them and include the
-    rank itself. So nothing that it already holds travels, and replicas share the sending.
+    A rank's sources include the rank itself. So nothing that it already holds travels, and all replicas send.
     """
-    partners = old.partners(world.rank)
-    held, wanted = old.slices(shape, world.rank), new.slices(shape, world.rank)
-    sends = overlaps(held, ((peer, new.slices(shape, peer)) for peer in partners))
-    receives = overlaps(wanted, ((peer, old.slices(shape, peer)) for peer in partners))
+    old, rank = slice.placement, slice.world.rank
+    sends = overlaps(old.box(rank), ((peer, new.box(peer)) for peer in old.served_by(rank)))
+    receives = overlaps(new.box(rank), ((peer, old.box(peer)) for peer in old.sources(rank)))
     move(
-        world,
+        slice.world,
         ((peer, part(data, box)) for peer, box, _ in sends),
         ((peer, part(out, box)) for peer, box, _ in receives),
     )
     return out
 
 
-class Movable(Sharded):
-    """A slice that can be gathered or resharded. It is the base of `Variable`."""
+def _refuse_differing_copies(slice: Slice, action: str) -> None:
+    if slice.placement.layerwise and (copies := slice.placement.grid.copies) > 1:
+        raise ValueError(
+            f"cannot {action} {slice.name!r}: it is layerwise_parallel and {copies} ranks own "
+            "different copies of each slice; use world().all_gather(p.data) to see them all"
+        )
 
-    def gather(self) -> np.ndarray:
-        """Collective over the world: the global array, on every rank. Layerwise copies are joined along dim 0."""
-        data, layout = self._array("gather"), self._placement
-        self._world.agree(f"gather({self._name!r}: {self._declaration()})")
-        if self._layerwise and self._layout is None:
-            return self._world.all_gather(data)
-        self._refuse_differing_copies("gather")
-        out = allocation.empty(self._shape, self._dtype)
-        return _move_slice(self._world, data, self._shape, layout, replicated(layout.size, data.ndim), out)
 
-    def _refuse_differing_copies(self, action: str) -> None:
-        if self._layerwise and self._placement.copies > 1:
-            raise ValueError(
-                f"cannot {action} {self._name!r}: it is layerwise_parallel and {self._placement.copies} ranks own "
-                "different copies of each slice; use world().all_gather(p.data) to see them all"
-            )
+def gather(slice: Slice) -> np.ndarray:
+    """Collective over the world: the global array, on every rank. Layerwise copies are joined along dim 0."""
+    world, placement = slice.world, slice.placement
+    with world.operation:
+        data = slice.values("gather")
+        world.agree(f"gather({slice.name!r}: {slice.declaration})")
+        if placement.layerwise and placement.layout is None:
+            return world.all_gather(data)
+        _refuse_differing_copies(slice, "gather")
+        everywhere = Placement(placement.shape, world.size)
+        return _move(slice, data, everywhere, allocation.empty(placement.shape, slice.dtype))
 
-    def reshard(self, layout: Any) -> Any:
-        """Collective over the world: move to another layout, or to none, and return the parameter.
 
-        `data` becomes a new array.
-        """
-        self._check_use(Use.UPDATE, "reshard")
-        chosen = None if layout is None else self._checked(layout)
-        self._box_in(chosen)
-        self._check_movable(chosen)
-        self._world.agree(f"reshard({self._name!r}: {self._declaration()}, lazy={not self.is_init}, to {chosen})")
-        data = self._data
-        if data is not None:
-            self._refuse_differing_copies("reshard")
-            new = chosen or replicated(self._world.size, data.ndim)
-            out = allocation.zeros(new.slice_shape(self._shape, self._world.rank), self._dtype)
-            data = _move_slice(self._world, data, self._shape, self._placement, new, out)
-            self._placed = True
-        self._place(chosen, data)
-        return self
+def reshard(slice: Slice, new: Placement) -> None:
+    """Collective over the world: move to another placement, in a new array."""
+    data, world = slice.array, slice.world
+    world.agree(f"reshard({slice.name!r}: {slice.declaration}, lazy={data is None}, to {new.layout})")
+    if data is not None:
+        _refuse_differing_copies(slice, "reshard")
+        data = _move(slice, data, new, allocation.zeros(new.slice_shape(world.rank), slice.dtype))
+        slice.placed = True
+    slice.place(new, data)

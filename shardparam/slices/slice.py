@@ -1,7 +1,9 @@
-"""`Sharded`: one rank's slice of a global array, lazy or in memory."""
+"""`Slice`: one rank's part of a global array, as a recipe or in memory."""
 
 import dataclasses
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -9,270 +11,237 @@ from shardparam.base import allocation, ambient
 from shardparam.base.casts import check_cast, check_values
 from shardparam.base.dtypes import NAMES, as_array, as_dtype, as_global_array, float64
 from shardparam.base.errors import WrongTypeError
+from shardparam.comm.communicator import Communicator
 from shardparam.init.initializer import FromArray, Initializer, Seeded, Site
 from shardparam.init.meta import MetaTensor
-from shardparam.init.streams import Stream, mix, next_stream, stream_key
-from shardparam.layout.boxes import Box, Shape, part, shape_of, whole
-from shardparam.layout.layout import Layout, as_layout, replicated
-from shardparam.runtime.world import world
+from shardparam.init.streams import Stream, mix, stream_key
+from shardparam.layout.boxes import Box, Shape, part, shape_of
+from shardparam.layout.layout import Layout, as_layout
+from shardparam.layout.placement import Placement
 from shardparam.slices.interim import Interim, Use
 
 
-class _Edits:
-    """Counts the changes that outdate a cached plan: to any variable's name, layout, flags or memory."""
-
-    count = 0
+class NameWatcher(Protocol):
+    def outdate(self) -> None: ...
 
 
-edits = _Edits()
+class Slice:
+    # A plan that holds this slice's address, or depends on its name or placement, keeps its version. Each such change
+    # brings a new one, so it outdates only the plans that use the slice.
+    version: object = None
+    recipe: MetaTensor | None = None  # a light one outlives `materialize`, for `preview`
+    array: np.ndarray | None = None
+    interim: Interim | None = None
+    is_empty = False  # it has been given no value, so its shape is open
+    is_named = True
+    placed = False  # `init_data` has fixed the layout
+    synced = False  # a tuple has made the replicas agree
+    compared = False  # a reduction has checked that they do
+    source = ""  # the save that its values came from, if they did
+    fixed_by = ""  # why it cannot be moved, if it cannot
+    follow: Callable[[], None] | None = None  # catches up with another library that uses the same memory
+    _box: Box | None = None
+    _watchers: "weakref.WeakSet[NameWatcher] | None" = None
 
+    def __init__(self, name: str, world: Communicator, stream: Stream, dtype: np.dtype, placement: Placement) -> None:
+        self.name, self.world, self.home = name, world, world.transport.home
+        self.stream, self.dtype, self.placement = stream, dtype, placement
 
-class Sharded:
-    _name: str
-    _layerwise = False
-    _layout: Layout | None = None
-    _meta: MetaTensor | None = None  # the recipe; a light one outlives `init_data`, for `preview`
-    _data: np.ndarray | None = None
-    _box: Box | None = None  # caches `slices`
-    _placed = False  # `init_data` has fixed the layout
-    _synced = False  # a tuple has made the replicas agree
-    _interim: Interim | None = None
-    _source = ""  # the save that its values came from, until a tuple has compared that
-
-    def __init__(self, value: Any, layout: Any) -> None:
-        self._world = world()
-        self._home = self._world.transport.home
-        self._stream = next_stream(self._name)
-        self._declare(value, layout)
-
-    def _declare(self, value: Any, layout: Any) -> None:
+    def declare(self, value: Any, layout: Any) -> None:
+        """Take the dtype and shape of a `MetaTensor`, or of a global array or a number, which is copied."""
         if isinstance(value, MetaTensor):
-            self._meta, self._shape = value, value.shape
-            self._dtype = value.dtype if value.dtype in NAMES else as_dtype(value.dtype, repr(self._name))
+            self.recipe, shape = value, value.shape
+            self.dtype = value.dtype if value.dtype in NAMES else as_dtype(value.dtype, repr(self.name))
         else:
             array = self._global_array(value)
             if array.dtype == float64 and isinstance(value, float | list | tuple) and not isinstance(value, np.generic):
                 array = array.astype(ambient.current().default_dtype)
-            self._shape, self._dtype = array.shape, array.dtype
+            shape, self.dtype = array.shape, array.dtype
             if layout is None:
-                self._data = allocation.copied(array, array.dtype)
+                self.array = allocation.copied(array, array.dtype)
             else:
-                self._meta = MetaTensor(FromArray(array), array.shape, array.dtype)
-        if layout is not None:
-            self._layout = self._checked(layout)
+                self.recipe = MetaTensor(FromArray(array), shape, array.dtype)
+        chosen = None if layout is None else self.checked_layout(layout, shape=shape)
+        self.is_empty = False
+        self.place(Placement(shape, self.world.size, chosen, self.placement.layerwise), self.array)
 
     def _global_array(self, value: Any) -> np.ndarray:
         if value is None or isinstance(value, bool | str | Initializer):
             raise WrongTypeError(
-                f"{self._name!r} takes sp.initializer(init, shape), an array or a number as its value, not {value!r}"
+                f"{self.name!r} takes sp.initializer(init, shape), an array or a number as its value, not {value!r}"
             )
-        return as_global_array(value, repr(self._name))
+        return as_global_array(value, repr(self.name))
 
-    def _cannot_split(self, error: ValueError) -> ValueError:
-        return type(error)(f"cannot split {self._name!r} {self._shape}: {error}")
+    def twin(self, name: str, array: np.ndarray | None) -> "Slice":
+        """Another slice with the same placement, recipe and stream."""
+        twin = Slice(name, self.world, self.stream, self.dtype, self.placement)
+        twin.recipe, twin.array, twin.source, twin.version = self.recipe, array, self.source, object()
+        twin.is_empty, twin.is_named, twin.placed, twin.synced = self.is_empty, self.is_named, self.placed, self.synced
+        return twin
 
-    def _checked(self, layout: Any, rank: int | None = None) -> Layout:
-        try:
-            return as_layout(layout, self._shape, self._world.rank if rank is None else rank)
-        except ValueError as error:
-            raise self._cannot_split(error) from None
-
-    def _check_home(self) -> None:
-        if self._home is not ambient.current():
-            self._world.transport.check_home(repr(self._name))
+    # Where it lies
 
     @property
-    def shape(self) -> Shape:
-        """The global shape."""
-        return self._shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self._dtype
-
-    @property
-    def layout(self) -> Layout | None:
-        return self._layout
-
-    @property
-    def _placement(self) -> Layout:
-        return self._layout or replicated(self._world.size, len(self._shape))
-
-    @property
-    def _replicas(self) -> tuple[int, ...]:
-        return (self._world.rank,) if self._layerwise else self._placement.replicas(self._world.rank)
-
-    def _box_in(self, layout: Layout | None, rank: int | None = None) -> Box:
-        """This rank's box, or that of a `rank` in a world of any size."""
-        if layout is None:
-            return whole(self._shape)
-        try:
-            if rank is None:
-                layout.check_fills(self._world.size)
-            return layout.slices(self._shape, self._world.rank if rank is None else rank)
-        except ValueError as error:
-            raise self._cannot_split(error) from None
-
-    @property
-    def slices(self) -> Box:
-        """This rank's box of the global array."""
+    def box(self) -> Box:
         if self._box is None:
-            self._box = self._box_in(self._layout)
+            self._box = self.box_under(self.placement)
         return self._box
 
     @property
-    def slice_shape(self) -> Shape:
-        return shape_of(self.slices) if self._data is None else self._data.shape
+    def shape(self) -> Shape:
+        return shape_of(self.box) if self.array is None else self.array.shape
 
     @property
-    def is_init(self) -> bool:
-        """Whether this rank's values are in memory."""
-        return self._data is not None
+    def replicas(self) -> tuple[int, ...]:
+        return self.placement.replicas(self.world.rank)
 
     @property
-    def sliced(self) -> bool:
-        """Whether `data` is a slice that a layout has cut."""
-        return self._data is not None and self._layout is not None and self._layout.copies < self._layout.size
-
-    @property
-    def is_distributed(self) -> bool:
-        """Whether ranks hold different values."""
-        return self._placement.size > (1 if self._layerwise else self._placement.copies)
-
-    @property
-    def init_mode(self) -> Initializer | None:
-        """The initializer that is still to run."""
-        return self._meta.init if self._meta and self._data is None else None
-
-    def _assign(self, value: Any) -> None:
-        if value is self._data:
-            return
-        array = as_array(value, repr(self._name))
-        if array.shape != self.slice_shape:
-            hint = "; use set_parameter_data for a global value" if array.shape == self._shape else ""
-            raise ValueError(f"{self._name!r} has the slice shape {self.slice_shape}, not {array.shape}{hint}")
-        self._write(array)
-
-    def _write(self, values: np.ndarray) -> None:
-        self._check_home()
-        check_values(values, self._dtype, repr(self._name))
-        self._check_use(Use.REPLACE, "change")
-        if self._data is None:
-            self._adopt(allocation.copied(values, self._dtype))
-        else:
-            np.copyto(self._data, values, casting="unsafe")
-        if self._interim:
-            self._set_interim(None)
-
-    def _check_use(self, use: Use, action: str) -> None:
-        if self._interim:
-            self._interim.check(use, action, self._name)
-
-    def _set_interim(self, interim: Interim | None) -> None:
-        self._interim = interim
-        edits.count += 1
-
-    def _adopt(self, data: np.ndarray) -> None:
-        self._data, self._placed = data, True
-        if self._meta and not self._meta.init.light:
-            self._meta, self._source = None, self._meta.init.source
-
-    def _array(self, action: str) -> np.ndarray:
-        if self._data is None:
-            raise RuntimeError(f"cannot {action} {self._name!r}: it has no values yet; call init_data() first")
-        self._check_home()
-        return self._data
-
-    def set_parameter_data(self, value: Any) -> None:
-        """Take this rank's slice of a global array or `MetaTensor`; in place if it is in memory."""
-        given = value if isinstance(value, MetaTensor) else self._global_array(value)
-        if given.shape != self._shape:
-            hint = "; assign a slice to `data`" if given.shape == self.slice_shape else ""
-            raise ValueError(f"{self._name!r} has the global shape {self._shape}, not {given.shape}{hint}")
-        if not isinstance(given, MetaTensor):
-            check_values(given, self._dtype, repr(self._name))
-        if isinstance(given, MetaTensor):
-            check_cast(given.dtype, self._dtype, repr(self._name))
-            self._meta = MetaTensor(given.init, self._shape, self._dtype)
-            if self._data is not None:
-                self._write(self._make(self._layout, self._world.rank, self.slices))
-                self._adopt(self._data)
-        elif self._data is not None:
-            self._write(part(given, self.slices))
-        elif self._layout is None:
-            self._data, self._meta = allocation.copied(given, self._dtype), None
-        else:
-            self._meta = MetaTensor(FromArray(given), self._shape, self._dtype)
-
-    @property
-    def _origin(self) -> tuple[Stream, int | None]:
-        """What decides the random values besides the initializer's law: the stream, and the initializer's own seed."""
-        return self._stream, self._meta.init.seed if self._meta else None
-
-    def _take_origin(self, stream: Stream, seed: int | None) -> None:
-        self._stream = stream
-        if self._meta and isinstance(init := self._meta.init, Seeded) and init.seed != seed:
-            self._meta = MetaTensor(dataclasses.replace(init, seed=seed), self._shape, self._dtype)
-
-    def _site(self, layout: Layout | None, rank: int) -> Site:
-        key = stream_key(*self._origin)
-        if layout is not None:
-            return Site(self._shape, self._dtype, key, layout.slice_index(rank))
-        return Site(self._shape, self._dtype, mix(key, "rank", rank) if self._layerwise else key)
-
-    def _make(self, layout: Layout | None, rank: int, box: Box) -> np.ndarray:
-        assert self._meta
-        try:
-            init = self._meta.init
-            return init.values(self._site(layout, rank) if init.keyed else Site(self._shape, self._dtype), box)
-        except Exception as error:
-            error.add_note(f"while initializing {self._name!r}")
-            raise
-
-    @property
-    def shard_seed(self) -> int:
-        """The seed of the generator that `PerShard` gives this rank's slice."""
-        return self._site(self._layout, self._world.rank).shard_seed
-
-    def _place(self, layout: Layout | None, data: np.ndarray | None) -> None:
-        self._layout, self._data, self._box = layout, data, None
-        edits.count += 1
-
-    def _check_movable(self, layout: Layout | None) -> None:
-        """Raise if something besides the values depends on the present layout."""
-
-    def init_data(self, layout: Any = None) -> Any:
-        """Make this rank's slice, sending nothing, and return the parameter. An array that is already there is cut."""
-        self._check_home()
-        chosen = self._layout if layout is None else self._checked(layout)
-        if layout is not None and chosen != self._layout:
-            if self._placed:
-                raise ValueError(
-                    f"{self._name!r} is already initialized with {self._layout or 'no layout'}; "
-                    f"use reshard to move it to {chosen}"
-                )
-            self._check_movable(chosen)
-            box = self._box_in(chosen)
-            self._place(chosen, None if self._data is None else part(self._data, box).copy())
-        self._materialize()
-        return self
-
-    def _materialize(self) -> np.ndarray:
-        data = self._make(self._layout, self._world.rank, self.slices) if self._data is None else self._data
-        self._adopt(data)
-        return data
-
-    def preview(self, rank: int, layout: Any = None) -> np.ndarray:
-        """The slice that `rank` would get, in a world of any size. It needs no other rank."""
-        chosen = self._layout if layout is None else self._checked(layout, rank)
-        box = self._box_in(chosen, rank)
-        if self._meta:
-            return self._make(chosen, rank, box)
-        if self.slice_shape != self._shape:
-            raise ValueError(f"cannot preview {self._name!r}: only this rank's slice of its array is left; use gather")
-        return part(self._data, box).copy()
-
-    def _declaration(self) -> str:
+    def declaration(self) -> str:
         """What all ranks must agree on."""
-        shape = "of any shape" if self._layerwise and self._layout is None else self._shape
-        return f"{NAMES[self._dtype]} {shape}, {self._layout or 'no layout'}{', layerwise' * self._layerwise}"
+        return f"{NAMES[self.dtype]} {self.placement}"
+
+    def checked_layout(self, layout: Any, rank: int | None = None, shape: Shape | None = None) -> Layout:
+        shape = self.placement.shape if shape is None else shape
+        try:
+            return as_layout(layout, shape, self.world.rank if rank is None else rank)
+        except ValueError as error:
+            raise self._cannot_split(shape, error) from None
+
+    def box_under(self, placement: Placement, rank: int | None = None) -> Box:
+        """This rank's box, or that of a `rank` in a world of any size."""
+        try:
+            if rank is None and placement.layout:
+                placement.layout.check_fills(self.world.size)
+            return placement.box(self.world.rank if rank is None else rank)
+        except ValueError as error:
+            raise self._cannot_split(placement.shape, error) from None
+
+    def _cannot_split(self, shape: Shape, error: ValueError) -> ValueError:
+        return type(error)(f"cannot split {self.name!r} {shape}: {error}")
+
+    def place(self, placement: Placement, array: np.ndarray | None) -> None:
+        self.placement, self.array, self._box, self.version = placement, array, None, object()
+
+    def rename(self, name: str, is_named: bool) -> None:
+        self.name, self.is_named, self.version = name, is_named, object()
+        for watcher in self._watchers or ():
+            watcher.outdate()
+
+    def watch_name(self, watcher: NameWatcher) -> None:
+        self._watchers = self._watchers or weakref.WeakSet()
+        self._watchers.add(watcher)
+
+    # Whether it may be used
+
+    def check_home(self) -> None:
+        if self.home is not ambient.current():
+            self.world.transport.check_home(repr(self.name))
+
+    def check_use(self, use: Use, action: str) -> None:
+        if self.interim:
+            self.interim.check(use, action, self.name)
+
+    def check_movable(self) -> None:
+        if self.fixed_by:
+            raise ValueError(f"{self.name!r} cannot be moved: {self.fixed_by}")
+
+    def refuse_empty(self) -> None:
+        if self.is_empty:
+            raise ValueError(f"{self.name!r} has no dense value; assign its `data` or give it an initializer first")
+
+    def values(self, action: str) -> np.ndarray:
+        """The array, which must be in memory."""
+        if self.array is None:
+            raise RuntimeError(f"cannot {action} {self.name!r}: it has no values yet; call init_data() first")
+        self.check_home()
+        if self.follow:
+            self.follow()
+        return self.array
+
+    # Its values
+
+    def adopt(self, array: np.ndarray) -> None:
+        """Take memory of the right shape and dtype as the values."""
+        if array is not self.array:
+            self.array, self.version = array, object()
+        self.placed = True
+        if self.recipe and not self.recipe.init.light:
+            self.source, self.recipe = self.recipe.init.source, None
+
+    def materialize(self) -> np.ndarray:
+        array = self.make(self.placement, self.world.rank, self.box) if self.array is None else self.array
+        self.adopt(array)
+        return array
+
+    def write(self, values: np.ndarray) -> None:
+        """Overwrite the slice, in place if it is in memory."""
+        self.check_home()
+        check_values(values, self.dtype, repr(self.name))
+        with self.home.owner.lock:
+            self.check_use(Use.REPLACE, "change")
+            if self.array is None:
+                self.adopt(allocation.copied(values, self.dtype))
+            else:
+                np.copyto(self.values("change"), values, casting="unsafe")
+            self.interim, self.source = None, ""
+
+    def assign(self, value: Any) -> None:
+        if value is self.array:
+            return
+        array = as_array(value, repr(self.name))
+        if array.shape != self.shape:
+            hint = "; use set_parameter_data for a global value" if array.shape == self.placement.shape else ""
+            raise ValueError(f"{self.name!r} has the slice shape {self.shape}, not {array.shape}{hint}")
+        self.write(array)
+
+    def assign_global(self, value: Any) -> None:
+        """Take this rank's part of a global array or `MetaTensor`."""
+        given, shape = value if isinstance(value, MetaTensor) else self._global_array(value), self.placement.shape
+        if given.shape != shape:
+            hint = "; assign a slice to `data`" if given.shape == self.shape else ""
+            raise ValueError(f"{self.name!r} has the global shape {shape}, not {given.shape}{hint}")
+        self.check_use(Use.REPLACE, "change")
+        if isinstance(given, MetaTensor):
+            check_cast(given.dtype, self.dtype, repr(self.name))
+            given.init.check(shape, self.dtype)
+            self.recipe = MetaTensor(given.init, shape, self.dtype)
+            if self.array is not None:
+                self.write(self.make(self.placement, self.world.rank, self.box))
+                self.adopt(self.array)
+            return
+        check_values(given, self.dtype, repr(self.name))  # all of it, so that every rank raises
+        if self.array is not None:
+            self.write(part(given, self.box))
+        elif self.placement.layout is None:
+            self.recipe = None
+            self.place(self.placement, allocation.copied(part(given, self.box), self.dtype))
+        else:
+            self.recipe = MetaTensor(FromArray(given), shape, self.dtype)
+
+    # Its random stream
+
+    @property
+    def origin(self) -> tuple[Stream, int | None]:
+        """What decides the random values besides the initializer's law: the stream, and the initializer's own seed."""
+        return self.stream, self.recipe.init.seed if self.recipe else None
+
+    def take_origin(self, stream: Stream, seed: int | None) -> None:
+        self.stream = stream
+        if self.recipe and isinstance(init := self.recipe.init, Seeded) and init.seed != seed:
+            self.recipe = MetaTensor(dataclasses.replace(init, seed=seed), self.placement.shape, self.dtype)
+
+    def site(self, placement: Placement, rank: int) -> Site:
+        key = stream_key(*self.origin)
+        if placement.layout is not None:
+            return Site(placement.shape, self.dtype, key, placement.layout.slice_index(rank))
+        return Site(placement.shape, self.dtype, mix(key, "rank", rank) if placement.layerwise else key)
+
+    def make(self, placement: Placement, rank: int, box: Box) -> np.ndarray:
+        """A box of the recipe's values, as `rank` gets it under a placement."""
+        assert self.recipe
+        try:
+            init = self.recipe.init
+            return init.values(self.site(placement, rank) if init.keyed else Site(placement.shape, self.dtype), box)
+        except Exception as error:
+            error.add_note(f"while initializing {self.name!r}")
+            raise

@@ -101,3 +101,37 @@ def test_replaced_tensors_and_repeated_sums_do_not_pass_silently(tmp_path):
     model.weight = torch.nn.Parameter(torch.ones(1))
     with pytest.raises(RuntimeError, match="moved 'weight'"):
         sp.save(tmp_path / "c", params)
+
+
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_micro_batches_follow_one_pytorch_process(sparse):
+    world = sp.world()
+    model, reference = Net(0, sparse), Net(0)
+    ours, theirs = sp.optim.AdamW(sp.from_torch(model), 0.05), torch.optim.AdamW(reference.parameters(), 0.05)
+    for step in range(3):
+        tokens = torch.from_numpy(np.random.default_rng(step).integers(0, 11, 10))
+        theirs.zero_grad()
+        reference(tokens).backward()
+        theirs.step()
+        for batch in ours.accumulate(tokens.split([1, 4, 2, 3])[world.rank :: world.size], weight=len):
+            for _ in range(2):
+                (model(batch) / 2).backward()
+        ours.step()
+    for p, expected in zip(model.parameters(), reference.parameters()):
+        close(p.detach(), expected.detach(), 1e-9)
+    for batch in ours.accumulate([tokens, tokens]):
+        model(batch).backward()
+    model(tokens).backward()
+    with pytest.raises(RuntimeError, match="got a gradient after the loop"):
+        ours.step()
+
+
+def test_memory_that_pytorch_has_freed_is_never_touched():
+    model = torch.nn.BatchNorm1d(100_000)
+    params = sp.from_torch(model)
+    model.share_memory()
+    params["running_var"].data += 1
+    assert (model.running_var == 2).all()
+    with pytest.raises(RuntimeError, match="moved 'weight'"):
+        params["weight"].data.sum()

@@ -3,13 +3,12 @@
 import json
 import os
 import sys
-import tracemalloc
 
 import jobs
 import ml_dtypes
 import numpy as np
 import pytest
-from expect import noise, same_bits, two_axes
+from expect import noise, peak_memory, same_bits, two_axes
 from safetensors.numpy import load_file, save_file
 
 import shardparam as sp
@@ -75,6 +74,35 @@ def test_ambiguous_folders_are_refused(tmp_path):
         read(tmp_path)
 
 
+def test_the_model_is_chosen_as_hugging_face_does(tmp_path):
+    model = indexed_model(tmp_path)
+    other = {"a": np.zeros(2), "other": np.zeros(1)}
+    save_file(other, model / "consolidated.safetensors")
+    (model / "consolidated.safetensors.index.json").write_text(
+        json.dumps({"weight_map": dict.fromkeys(other, "consolidated.safetensors")})
+    )
+    assert_holds(read(model), TENSORS)
+    assert_holds(read(model / "model.safetensors.index.json"), TENSORS)
+    assert_holds(read(model / "consolidated.safetensors.index.json"), other)
+    save_file(other, tmp_path / "model.fp16.safetensors")
+    assert_holds(read(tmp_path), other)
+    save_file(TENSORS, tmp_path / "model.safetensors")
+    assert_holds(read(tmp_path), TENSORS)
+    (tmp_path / "pytorch_model.bin").write_bytes(b"PK" + bytes(100))
+    with pytest.raises(sp.CheckpointError, match="pickles are never read"):
+        read(tmp_path / "pytorch_model.bin")
+
+
+def test_a_dtype_that_nobody_asks_for_does_no_harm(tmp_path):
+    tensors = {"a": ("F32", [1], 0, 4), "scale": ("F8_E8M0", [1], 4, 5), "packed": ("F4", [2], 5, 6)}
+    header = json.dumps({n: {"dtype": d, "shape": s, "data_offsets": o} for n, (d, s, *o) in tensors.items()}).encode()
+    (tmp_path / "m.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"\0\0\x80\x3f\x80\0")
+    sp.load(tmp_path, [a := sp.Parameter(np.zeros(1), "a")])
+    assert a.data == 1 and sp.open_checkpoint(tmp_path)["scale"].read() == 2 and main(["inspect", str(tmp_path)]) == 0
+    with pytest.raises(sp.CheckpointError, match="'packed' has the packed dtype F4"):
+        sp.load(tmp_path, [sp.Parameter(np.zeros(2), "packed")])
+
+
 def test_8_bit_floats_widen(tmp_path):
     save_file({"a": np.array([1.5, -2], ml_dtypes.float8_e4m3fn)}, tmp_path / "m.safetensors")
     p = sp.Parameter(sp.initializer(0, 2, sp.bfloat16), "a")
@@ -89,11 +117,8 @@ def test_shards_far_above_the_scratch_budget_merge_within_it(tmp_path):
         return p.gather()
 
     expected = sp.simulate(save, ranks=2)[0]
-    tracemalloc.start()
-    main(["merge", str(tmp_path / "c"), str(tmp_path / "m.safetensors")])
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 16 << 20
+    peak, _ = peak_memory(lambda: main(["merge", str(tmp_path / "c"), str(tmp_path / "m.safetensors")]))
+    assert peak < 32 << 20
     assert np.array_equal(load_file(tmp_path / "m.safetensors")["w"], expected)
 
 

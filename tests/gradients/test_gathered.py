@@ -68,19 +68,38 @@ def test_mistakes(shared_tmp_path):
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("sharding", [1, 2, 4])
-def test_blocks_with_different_weights_add_up_alike_on_every_mesh(sharding):
+@pytest.mark.parametrize("edit", ["double", "add", "replace"])
+def test_edits_after_a_block_give_the_same_on_every_mesh(sharding, edit):
     mesh, rank = sp.Mesh(rep=-1, dp=sharding), sp.world().rank
     params = sp.ParameterTuple(sp.Parameter(np.zeros(4), layout=layout) for layout in (mesh.layout("dp"), None))
-    optimizer = sp.optim.SGD(params, 1.0)
-    for weights, gradients in [((1, 1, 6, 0), (8, 8, 0, np.nan)), ((3, 3, 2, 0), (0, 0, 4, np.nan))]:
-        with params.gathered("dp", weights[rank]):
+    optimizer, weight = sp.optim.SGD(params, 1.0), (1, 1, 6, 0)[rank]
+    for gradients in [(8, 8, 0, np.nan), (0, 0, 4, np.nan)]:
+        with params.gathered("dp"):  # a forward pass needs no weight
+            pass
+        with params.gathered("dp", weight):
             for p in params:
                 p.grad = np.full(4, gradients[rank])
     for p in params:
-        p.grad = p.grad * 2
-    optimizer.step((4, 4, 8, 0)[rank])
+        if edit == "add":
+            p.accumulate_grad(np.full(p.slice_shape, 5))
+        else:
+            p.grad = p.grad * 2 if edit == "double" else np.full(p.slice_shape, 10)
+    optimizer.step(weight)
     for p in params:
-        close(p.gather(), [-2 * (2 + 1)] * 4)
+        close(p.gather(), [-10] * 4)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("entry", ["dp", None])
+def test_a_weight_that_is_not_the_steps_raises_on_every_rank(entry):
+    p = sp.Parameter(np.zeros(4), "w", layout=sp.Mesh(dp=2).layout(entry))
+    optimizer = sp.optim.SGD([p], 1.0)
+    for weight in (3, 3 + sp.world().rank):
+        with optimizer.params.gathered("dp", weight):
+            p.grad = np.ones(4)
+    with pytest.raises(ValueError, match=r"'w' was averaged by gathered with weight=3.0 and 4.0.*accumulate"):
+        optimizer.step(3)
+    assert not p.data.any()
 
 
 @pytest.mark.ranks(4)

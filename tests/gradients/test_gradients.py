@@ -165,3 +165,16 @@ def test_repeated_float16_rows_are_rounded_once():
     p.grad = sp.SelectedRows(rows, [40000] * len(rows))
     sp.ParameterTuple([p]).all_reduce_grads()
     assert p.grad.to_dense(3).tolist() == [0, 40000, 0]
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("view", [lambda g: g, lambda g: g[:], lambda g: sp.SelectedRows([0, 1], g)])
+def test_a_gradient_that_was_taken_from_a_reduced_one_is_its_own(view):
+    a, b = params = sp.ParameterTuple([zeros((2,), name="a"), zeros((2,), name="b")])
+    a.grad = np.ones(2)
+    params[:1].all_reduce_grads()
+    b.grad = view(a.grad)
+    params.scale_grads(0.5)
+    a.grad = np.full(2, 7)
+    params[:1].all_reduce_grads()
+    assert (a.grad.tolist(), getattr(b.grad, "values", b.grad).tolist()) == ([7, 7], [0.5, 0.5])

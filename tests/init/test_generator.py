@@ -1,13 +1,12 @@
 import hashlib
 import math
 import sys
-import tracemalloc
 
 import jobs
 import numba
 import numpy as np
 import pytest
-from expect import FLOATS, bytes_sent, close, recorded, same_bits
+from expect import FLOATS, bytes_sent, close, peak_memory, recorded, same_bits
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -145,11 +144,8 @@ def test_the_layout_and_other_parameters_change_nothing(init):
 def test_a_huge_lazy_parameter_costs_only_its_slice():
     values("normal", 4)
     w, mesh = sp.Parameter(sp.initializer("normal", (70000, 70000)), "w"), sp.Mesh.abstract(x=1000)
-    tracemalloc.start()
-    rows, columns = w.preview(999, mesh.layout("x", None)), w.preview(999, mesh.layout(None, "x"))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < rows.nbytes + columns.nbytes + (1 << 20)
+    peak, (rows, columns) = peak_memory(lambda: [w.preview(999, mesh.layout(*e)) for e in [("x", None), (None, "x")]])
+    assert 0.8 < peak / (rows.nbytes + columns.nbytes) < 1.25
     same_bits(rows[:, -70:], columns[-70:])
     site = Site((1 << 40,), np.dtype(np.float32), 1)
     near, far, farther = (INITS["normal"].make(site, (slice(n, n + 10000),)) for n in (0, 1 << 32, 1 << 34))

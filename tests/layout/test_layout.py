@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import shardparam as sp
 from shardparam.layout.boxes import chunks, overlaps
-from shardparam.layout.shares import share_edges, share_layout
+from shardparam.layout.placement import Placement
 
 MINDSPORE = recorded("mindspore_layouts")
 
@@ -33,7 +33,7 @@ def test_every_layout_recorded_from_mindspore():
 def test_optimizer_shards_recorded_from_mindspore():
     for case in MINDSPORE["optimizer_shard_cases"]:
         layout, shape = sp.Layout(case["dev_mat"], case["tensor_map"]), tuple(case["shape"])
-        shares = share_layout(layout, shape)[0]
+        shares = Placement(shape, layout.size, layout).shares().layout
         if case["opt_shard_size"] < layout.copies:  # a smaller group is the fast-varying part of the replica axes
             shares = {
                 (4,): sp.Layout((2, 2), (0, -1)),
@@ -67,12 +67,13 @@ def layouts(draw):
 @given(layouts())
 def test_shares_are_stretches_that_cover_each_element_once(case):
     layout, shape = case
-    numbers, (shares, share_shape) = np.arange(math.prod(shape)).reshape(shape), share_layout(layout, shape)
+    numbers, placement = np.arange(math.prod(shape)).reshape(shape), Placement(shape, layout.size, layout)
+    shares = placement.shares()
     seen = []
     for rank in range(layout.size):
-        edges, place = share_edges(layout, shape, rank), layout.replicas(rank).index(rank)
+        edges, place = placement.share_edges(rank), layout.replicas(rank).index(rank)
         stretch = np.ravel(numbers[layout.slices(shape, rank)])[edges[place] : edges[place + 1]].tolist()
-        assert stretch == np.ravel(numbers.reshape(share_shape)[shares.slices(share_shape, rank)]).tolist()
+        assert stretch == np.ravel(numbers.reshape(shares.shape)[shares.box(rank)]).tolist()
         seen += stretch
     assert sorted(seen) == list(range(numbers.size))
 

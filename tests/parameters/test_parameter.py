@@ -59,8 +59,8 @@ def test_resharding_between_every_two_layouts(chunking):
             held, before = set(p.data.flat), bytes_sent()
             assert p.reshard(new).layout == new
             same_bits(p.data, WHOLE[p.slices])
-            if hasattr(sp.world().transport, "bytes_sent"):  # only what a rank lacked has travelled
-                assert sp.world().all_reduce(bytes_sent() - before - 4 * len(set(p.data.flat) - held)) == 0
+            # Only what a rank lacked has travelled.
+            assert sp.world().all_reduce(bytes_sent() - before - 4 * len(set(p.data.flat) - held)) == 0
 
 
 @pytest.mark.ranks(6)

@@ -98,3 +98,15 @@ def test_copies_that_stop_being_layerwise_are_made_equal():
     params = sp.ParameterTuple([sp.Parameter(float(sp.world().rank), layerwise_parallel=True)]).init_data()
     params[0].layerwise_parallel = False
     assert params.init_data()[0].data == 0
+
+
+def test_names_are_found_after_renames_without_a_new_index_for_each_edit(monkeypatch):
+    params, built = sp.ParameterTuple(sp.Parameter(0.0, f"p{i}" if i else None) for i in range(50)), []
+    by_key = sp.parameters.members._by_key
+    monkeypatch.setattr(sp.parameters.members, "_by_key", lambda variables: built.append(1) or by_key(variables))
+    for i in range(1, 50):
+        params[f"p{i}"].learning_rate = 0.5
+        assert f"q{i}" not in params
+    for i in range(1, 50):
+        params[f"p{i}"].name = f"q{i}"
+    assert "p7" not in params and params["q7"] is params[7] and params["Parameter"] is params[0] and len(built) == 2

@@ -96,13 +96,51 @@ def test_a_kill_or_ctrl_c_ends_the_job(how, victim, sign, tmp_path):
     assert_ended(jobs.finish(process, 60), path)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_running_job_has_no_mpich_file_that_a_kill_would_leave(tmp_path):
+def test_a_killed_job_leaves_no_shared_memory(tmp_path):
     code = """
         assert sp.world().all_reduce(np.ones(1 << 20))[0] == 3
-        print(sum("/dev/shm/mpich" in line and "(deleted)" not in line for line in open("/proc/self/maps")))
+        print(*{line.split()[5] for line in open("/proc/self/maps") if " /dev/shm/" in line}, flush=True)
+        sp.world().barrier()
+        time.sleep(0.3)  # for the launcher to pass the lines on
+        os.kill(os.getpid(), 9)
         """
-    assert jobs.passes(jobs.launch("run", 3, jobs.script(tmp_path, code))).split() == ["0"] * 3
+    outcome = jobs.run(jobs.launch("run", 3, jobs.script(tmp_path, code)))
+    mapped = [word for word in outcome.out.split() if word.startswith("/dev/shm/")]
+    assert outcome.status != 0 and mapped
+    assert [path for path in mapped if os.path.exists(path)] == []
+
+
+LINGERING = "import threading\nthreading.Thread(target=threading.Event().wait).start()"
+POOLED = "import concurrent.futures as f\nf.ThreadPoolExecutor().submit(time.sleep, 600)"
+RANK = "rank = int(os.environ.get('PMI_RANK') or os.environ['OMPI_COMM_WORLD_RANK'])"
+
+
+@pytest.mark.parametrize(("thread", "joined"), [(LINGERING, True), (LINGERING, False), (POOLED, True)])
+def test_a_rank_that_leaves_a_thread_behind_ends_the_job(thread, joined, tmp_path):
+    code = f"{RANK}\n{'sp.world()' * joined}\n{thread}\nif rank == 1: sys.exit('no data')\nsp.world().barrier()"
+    outcome = jobs.run(jobs.launch("mpirun", 2, path := jobs.script(tmp_path, code)), timeout=60)
+    assert_ended(outcome, path)
+    assert "no data" in outcome.err and "rank 1 has finished" in outcome.err
+
+
+def test_a_thread_may_go_on_with_collectives_after_the_script_ends(tmp_path):
+    code = """
+        import threading
+        world = sp.world()
+        threading.Thread(target=lambda: (time.sleep(2 * world.rank), print(world.all_reduce(1)))).start()
+        """
+    assert jobs.passes(jobs.launch("run", 2, jobs.script(tmp_path, code))).split() == ["2", "2"]
+
+
+@pytest.mark.parametrize("how", [*REAL, "simulate"])
+def test_os_exit_is_a_success_only_if_all_have_finished(how, tmp_path):
+    path = jobs.script(
+        tmp_path, "if sp.world().rank == int(sys.argv[1]): os._exit(0)\nsp.world().barrier()\nos._exit(0)"
+    )
+    assert jobs.passes(jobs.launch(how, 2, path, -1)) == ""
+    outcome = jobs.run(jobs.launch(how, 2, path, 1), timeout=60)
+    assert_ended(outcome, path)
+    assert "rank 1 has finished" in outcome.err
 
 
 def test_a_long_wait_is_reported_and_the_job_goes_on(tmp_path):

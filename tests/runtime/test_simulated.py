@@ -124,3 +124,30 @@ def test_messages_do_not_grow_with_the_parameters_nor_bytes_with_the_ranks():
     assert traffic(8, 200, 16)[0] == traffic(8, 2, 16)[0] == 2 * 7
     for ranks in (2, 8, 32):
         assert traffic(ranks, 4, 1024)[1:] == (2 * 4 * 4096 * (ranks - 1) // ranks, 1)
+
+
+def test_a_thread_that_cannot_be_started_ends_the_simulation(monkeypatch):
+    start, threads = threading.Thread.start, threading.active_count()
+
+    def limited(thread):
+        if threading.active_count() > threads + 3:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", limited)
+    with pytest.raises(RuntimeError, match=r"simulated rank 4 of 8.*ulimit"):
+        sp.simulate(lambda: sp.world().barrier(), ranks=8)
+    assert threading.active_count() == threads
+
+
+@pytest.mark.launches
+@pytest.mark.parametrize("setting", [{}, {"MKL_NUM_THREADS": "1"}])
+def test_run_gives_simulated_ranks_the_threads_of_real_ones(setting, tmp_path):
+    pytest.importorskip("torch")
+    code = """
+        import scipy.linalg, threadpoolctl, torch
+        print(torch.get_num_threads(), sorted(pool["num_threads"] for pool in threadpoolctl.threadpool_info()))
+        """
+    ranks, path = 1 if setting else 2, jobs.script(tmp_path, code)
+    real, simulated = (jobs.passes(jobs.launch(how, ranks, path), env=setting) for how in ("run", "simulate"))
+    assert real == simulated

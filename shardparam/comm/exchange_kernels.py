@@ -1,4 +1,4 @@
-"""The kernels of a `Plan`: packing small segments, and adding ranks' terms in order."""
+"""The kernels of an `Exchange`: packing small segments, and adding ranks' terms in order."""
 
 from typing import Any
 
@@ -13,13 +13,13 @@ _ROOM = _BLOCK * 8
 
 @Kernel
 def pack(
-    like: Any, tensors: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, at: np.ndarray,
+    like: Any, first: int, last: int, tensors: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, at: np.ndarray,
     owners: np.ndarray, box: int, stride: int, unpack: bool,
 ) -> None:  # fmt: skip
     """Copy the `owners`' segments between the tensors `at` and `box`, which has a row of `stride` bytes per owner."""
     for owner in owners:
         packed = box + owner * stride
-        for s in range(len(tensors)):
+        for s in range(first, last):
             place, size = at[tensors[s]] + offsets[s, owner], sizes[s, owner]
             copy_bytes(place if unpack else packed, packed if unpack else place, size)
             packed += size

@@ -1,0 +1,15 @@
+"""`Samples`: what a rank's gradients are the mean of."""
+
+from typing import Any, NamedTuple
+
+from shardparam.base.errors import check_number
+
+
+class Samples(NamedTuple):
+    weight: float | None = None  # without one, all ranks count alike
+    passes: int = 0  # a digest of the micro-batches' weights, which must be equal along a `partial_grad` axis
+    fault: Exception | None = None  # why these gradients must not be used. Every rank raises it
+
+
+def check_weight(weight: Any) -> float | None:
+    return None if weight is None else check_number(weight, "weight, this rank's number of samples,", least=0)

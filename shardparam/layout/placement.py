@@ -1,0 +1,121 @@
+"""`Placement`: which ranks hold which box of a global array, and how their copies relate.
+
+A *share* is a slice cut further over its replicas, so that every element has one rank to reduce, update and save it.
+"""
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+from shardparam.layout.boxes import Box, Shape, cut, shape_of, whole
+from shardparam.layout.layout import Layout, ranks_along, replicated
+
+
+class Cut(NamedTuple):
+    """An axis of the device matrix, and the dim that it cuts."""
+
+    axis: int
+    dim: int
+
+
+class Placement(NamedTuple):
+    shape: Shape
+    ranks: int  # in the world
+    layout: Layout | None = None  # without one, every rank holds it all
+    layerwise: bool = False  # each rank's copy is its own
+    partial: tuple[str, ...] = ()  # the axes along which the copies' gradients are parts of a sum
+    holder: int | None = None  # the one rank that holds it, if the others hold nothing
+    undone: Cut | None = None  # a cut that `gathered` has undone for now, and whose pieces are the shares
+
+    @property
+    def grid(self) -> Layout:
+        return self.layout or replicated(self.ranks, len(self.shape))
+
+    def box(self, rank: int) -> Box:
+        if self.holder not in (None, rank):
+            return whole((0,) * len(self.shape))
+        return whole(self.shape) if self.layout is None else self.layout.slices(self.shape, rank)
+
+    def slice_shape(self, rank: int) -> Shape:
+        return shape_of(self.box(rank))
+
+    def replicas(self, rank: int) -> tuple[int, ...]:
+        """The ranks whose gradients for `rank`'s slice are summed, and whose values are kept equal."""
+        if self.layerwise or self.holder is not None:
+            return (rank,)
+        return ranks_along(self.grid.dev_mat, (self.undone.axis,), rank) if self.undone else self.grid.replicas(rank)
+
+    def sources(self, rank: int) -> tuple[int, ...]:
+        """The ranks that serve `rank` when it wants more than it has. Between them they hold one whole copy."""
+        return self.grid.partners(rank) if self.holder is None else (self.holder,)
+
+    def served_by(self, rank: int) -> tuple[int, ...]:
+        """The ranks that have `rank` among their sources."""
+        return self.grid.partners(rank) if self.holder is None else tuple(range(self.ranks * (rank == self.holder)))
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether ranks hold different values."""
+        return self.grid.size > (1 if self.layerwise or self.holder is not None else self.grid.copies)
+
+    @property
+    def partial_axes(self) -> tuple[int, ...]:
+        return self.grid.axes_named(self.partial) if self.partial else ()
+
+    def shares(self) -> "Placement":
+        """The placement of the shares. A scalar that has any counts as one element, so that it can be cut."""
+        if self.layerwise or self.grid.copies == 1:
+            return Placement(self.shape, self.ranks, self.layout, self.layerwise)
+        return Placement(self.shape or (1,), self.ranks, _share_layout(self.grid, self.grid.axis_names, self.shape))
+
+    def share_edges(self, rank: int) -> tuple[int, ...]:
+        """Where each replica's share starts in `rank`'s flattened slice, and where the last one stops."""
+        return _share_edges(self, rank)
+
+    def gathered(self, axis: int) -> "Placement | None":
+        """The placement that is whole along an axis of the device matrix, if that cuts anything."""
+        grid = self.grid
+        for dim, axes in enumerate(grid.axes_by_dim):
+            if axis in axes[:-1]:
+                raise ValueError("list that axis last in its nested entry")
+            if axis in axes:
+                rest = grid.with_axes([other for other in axes if other != axis] for axes in grid.axes_by_dim)
+                return Placement(self.shape, self.ranks, rest, undone=Cut(axis, dim))
+        return None
+
+    def __str__(self) -> str:
+        shape = "of any shape" if self.layerwise and self.layout is None else self.shape
+        where = self.layout or ("no layout" if self.holder is None else f"on rank {self.holder}")
+        return (
+            f"{shape}, {where}{', layerwise' * self.layerwise}{f', partial_grad={self.partial}' * bool(self.partial)}"
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def _share_layout(layout: Layout, names: tuple[str, ...] | None, shape: Shape) -> Layout:
+    """The first dim that is longer than 1 in a slice is cut, so a share is one stretch of its slice's memory.
+
+    `names` is part of the cache key only: layouts compare equal without them.
+    """
+    if not shape:
+        return layout.with_axes([layout.replica_axes])
+    dim = next((dim for dim, size in enumerate(layout.slice_shape(shape, 0)) if size > 1), 0)
+    axes = list(layout.axes_by_dim)
+    axes[dim] += layout.replica_axes
+    return layout.with_axes(axes)
+
+
+@functools.lru_cache(maxsize=4096)
+def _share_edges(placement: Placement, rank: int) -> tuple[int, ...]:
+    replicas = placement.replicas(rank)
+    if placement.undone:
+        return piece_edges(placement.slice_shape(rank), placement.undone.dim, len(replicas))
+    shares = placement.shares()
+    return (0, *itertools.accumulate(math.prod(shares.slice_shape(replica)) for replica in replicas))
+
+
+def piece_edges(shape: Shape, dim: int, pieces: int) -> tuple[int, ...]:
+    """Where an array's pieces along `dim` start if they are laid end to end, and where the last stops."""
+    rest = math.prod(shape[:dim] + shape[dim + 1 :])
+    return (0, *(cut(shape[dim], pieces, index).stop * rest for index in range(pieces)))

@@ -1,0 +1,45 @@
+"""`Combined`: several optimizers as one."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from shardparam.base.errors import WrongTypeError
+from shardparam.optim.optimizer import Optimizer
+from shardparam.optim.rule import hyperparameter
+from shardparam.optim.stepper import Stepper
+from shardparam.parameters.parameter_tuple import ParameterTuple
+from shardparam.parameters.policies import Clip, check_clip
+
+
+class Combined(Stepper):
+    """One optimizer over the disjoint parameters of several: one `accumulate`, `step`, global norm and checkpoint.
+
+    Args:
+        optimizers: its parts, which keep their own rules, rates and settings, and can no longer be stepped alone.
+        grad_clip: the clip for parameters that have none of their own, and none from their part.
+    """
+
+    grad_clip = hyperparameter(check_clip)
+
+    def __init__(self, optimizers: Iterable[Optimizer], grad_clip: Clip | None = None) -> None:
+        self.grad_clip = grad_clip
+        self.optimizers = tuple(optimizers) if isinstance(optimizers, Iterable) else ()
+        if not self.optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in self.optimizers):
+            raise WrongTypeError(f"Combined takes a list of optimizers such as sp.optim.AdamW, not {optimizers!r}")
+        seen: dict[Any, int] = {}
+        for number, optimizer in enumerate(self.optimizers):
+            for p in optimizer.params.members.parameters:
+                if seen.setdefault(p, number) != number:
+                    raise ValueError(
+                        f"{p.name!r} is in optimizers {seen[p]} and {number} of a Combined, and would be updated "
+                        "twice; make disjoint parts with params.select"
+                    )
+        params = ParameterTuple(v for optimizer in self.optimizers for v in optimizer.params)
+        super().__init__(params, [part for optimizer in self.optimizers for part in optimizer.parts])
+        for part in self.parts:
+            part.is_combined = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("learning_rate", "weight_decay", "check_finite"):  # which would otherwise do nothing, silently
+            raise AttributeError(f"each part of a Combined has its own {name}; set optimizers[k].{name}")
+        super().__setattr__(name, value)

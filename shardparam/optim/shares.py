@@ -1,0 +1,117 @@
+"""`Shares`: this rank's shares of some gradients in one step, which may still have to be summed."""
+
+import math
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from shardparam.base import allocation
+from shardparam.base.addresses import address
+from shardparam.comm.exchange import Exchange, Visit
+from shardparam.comm.plan import Plan
+from shardparam.gradients import values
+from shardparam.gradients.buckets import Bucket, DenseTerms, Written
+from shardparam.gradients.reduction import Sums
+from shardparam.gradients.sparse import SelectedRows
+from shardparam.optim import columns as c
+from shardparam.optim import kernels
+from shardparam.optim.state import State
+from shardparam.optim.tasks import Locations, Task
+
+# Given where each segment's reduced gradient lies, what to do with a stretch of segments.
+Visitor = Callable[[np.ndarray], Visit]
+
+
+class Shares:
+    def __init__(
+        self, task: Task, terms: DenseTerms | None, at: np.ndarray | None = None, arrays: list[np.ndarray] | None = None
+    ) -> None:
+        """Either `terms` are to be summed, or each tensor's whole sum lies `at` its place in these `arrays`."""
+        self.task, self._terms, self._arrays = task, terms, arrays
+        self._gradients = None if at is None else task.plan.mine(at)  # by segment
+        self._room: tuple[np.ndarray, np.ndarray] | None = None
+
+    def hold(self, room: np.ndarray | None, visitor: Visitor | None = None) -> None:
+        """Finish the sums now, and keep this rank's shares of them end to end in `room`."""
+        plan = self.task.plan
+        if self._terms is None or room is None:
+            if visitor and self._gradients is not None:
+                self.task.everywhere(visitor(self._gradients))
+            return
+        sizes = np.diff(plan.edges[:, plan.group.rank : plan.group.rank + 2]).ravel()
+        self._room = room, np.cumsum(sizes) - sizes
+        self._gradients = plan.mine_in_shares(address(room) + self._room[1] * room.itemsize)
+        Exchange(plan, self._terms.sum_into(self._gradients), visitor and visitor(self._gradients)).finish()
+        self._terms = None
+
+    @property
+    def is_summed(self) -> bool:
+        return self._terms is None
+
+    def share(self, k: int) -> np.ndarray:
+        """This rank's share of tensor `k`, once it is summed, as a flat array."""
+        plan = self.task.plan
+        first, last = plan.edges[k, plan.group.rank : plan.group.rank + 2].tolist()
+        if self._room:
+            return self._room[0][self._room[1][k] :][: last - first]
+        assert self._arrays
+        return self._arrays[k].reshape(-1)[first:last]
+
+    def update(self, visitor: Visitor, on_threads: bool) -> None:
+        """Sum what is left to sum, have each segment updated while it is in the cache, and distribute the values."""
+        plan = self.task.plan
+        if self._terms:
+            total = self._terms.sum_into(Exchange.passing(plan))
+            Exchange(plan, total, visitor(total.out), self.task.data).finish()
+            return
+        assert self._gradients is not None
+        if on_threads and plan.group.size == 1:
+            self.task.everywhere(visitor(self._gradients))
+        else:
+            Exchange(plan, None, visitor(self._gradients), self.task.data).finish()
+
+
+class Sharer:
+    """Turns a reduction's sums into shares, for slices whose versions stay as they are."""
+
+    def __init__(self, state: State) -> None:
+        self._slices, self.locations = state.slices, Locations(state)
+        self._tasks: weakref.WeakKeyDictionary[Bucket, Task] = weakref.WeakKeyDictionary()
+        self._rooms: weakref.WeakKeyDictionary[Task, np.ndarray] = weakref.WeakKeyDictionary()
+
+    def shares(self, sums: Sums, written: Written, moves_rows_only: Callable[[int], bool]) -> list[Shares]:
+        found = [self._dense(terms, written) for terms in sums.dense]
+        return found + [self._sparse(i, rows, moves_rows_only(i)) for i, rows in sums.sparse]
+
+    def _dense(self, terms: DenseTerms, written: Written) -> Shares:
+        bucket = terms.bucket
+        if (task := self._tasks.get(bucket)) is None:
+            task = self._tasks[bucket] = self.locations.task(bucket.plan, np.array(bucket.indices))
+        terms.stay_clear_of(written)
+        return Shares(task, None, terms.table.at, terms.table.arrays) if terms.is_the_sum else Shares(task, terms)
+
+    def _sparse(self, i: int, gradient: SelectedRows, rows_only: bool) -> Shares:
+        """Each touched row becomes a small tensor of its own; or the whole slice one, if every row must move."""
+        slice, (ranks, edges) = self._slices[i], self.locations.edges(i)
+        if rows_only:
+            array, size = gradient.values, math.prod(slice.shape[1:])
+            starts = (gradient.rows - slice.box[0].start) * size
+        else:
+            array, size, starts = values.as_dense(slice, gradient), edges[-1], np.zeros(1, np.int64)
+        plan = Plan(slice.world.among(ranks), slice.dtype, np.clip(np.array(edges) - starts[:, None], 0, size))
+        at = address(array) + np.arange(len(starts)) * size * array.itemsize
+        return Shares(self.locations.task(plan, np.full(len(starts), i), starts), None, at, [array])
+
+    def hold(self, shares: Shares, visitor: Visitor | None = None) -> None:
+        """Finish the sums, in memory that lasts from step to step."""
+        task, room = shares.task, None
+        if not shares.is_summed and (room := self._rooms.get(task)) is None:
+            room = self._rooms[task] = allocation.zeros((task.elements,), task.plan.dtype)
+        shares.hold(room, visitor)
+
+    def squares(self, shares: Shares) -> np.ndarray:
+        """Finish the sums, and return for each parameter the sum of the squares in this rank's shares."""
+        task, sums = shares.task, np.empty(len(shares.task.segments))
+        self.hold(shares, lambda at: lambda a, b: kernels.square_sums(task.plan.dtype, a, b, task.segments, at, sums))
+        return np.bincount(task.segments[:, c.PARAMETER], sums, len(self._slices))

@@ -1,0 +1,170 @@
+"""`Stepper`: what `Optimizer` and `Combined` have in common, which is the step itself."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+import numpy as np
+
+from shardparam.gradients.accumulation import Accumulator
+from shardparam.layout.placement import Placement
+from shardparam.optim.clipping import Norms
+from shardparam.optim.fused import FusedRule
+from shardparam.optim.part import Part, state_bytes
+from shardparam.parameters.parameter_tuple import ParameterTuple
+from shardparam.parameters.policies import Clip
+from shardparam.parameters.stored_state import StoredState
+from shardparam.parameters.variable import Variable
+from shardparam.slices.interim import torn_by
+
+if TYPE_CHECKING:
+    from shardparam.optim.pipeline import Pipeline
+
+Batch = TypeVar("Batch")
+
+
+class Stepper:
+    grad_clip: Clip | None
+
+    def __init__(self, params: ParameterTuple, parts: list[Part]) -> None:
+        self.params, self.parts, self._world = params, parts, params.members.world
+        self.grad_norm: float | None = None
+        self._gradients = [p.gradient for p in params.members.parameters]
+        self._accumulator = Accumulator(self._world, self._gradients)
+        self._slices = [slice for part in parts for slice in part.state.slices]
+        self._has_python_rules = not all(isinstance(part.rule, FusedRule) for part in parts)
+        self._pipelines: list[Pipeline] = []
+        self._norms_key: list[object] = []
+
+    @property
+    def steps(self) -> int:
+        """How many steps have been made, those before a checkpoint included."""
+        return self.parts[0].steps
+
+    @property
+    def current_rate(self) -> float:
+        """The learning rate of the next step."""
+        return self.parts[0].rate.at(self.steps)
+
+    def _no_lr(self, *_: Any) -> NoReturn:
+        raise AttributeError("an optimizer has no `lr`; use `learning_rate`")
+
+    lr = property(_no_lr, _no_lr)  # assigning it would otherwise do nothing, silently
+
+    def stored_state(self) -> list[StoredState]:
+        return [part.stored_state() for part in self.parts]
+
+    def state_bytes(self, placements: dict[Variable, Placement]) -> dict[Variable, int]:
+        """For `summary`."""
+        found: dict[Variable, int] = {}
+        for part in self.parts:
+            own = set(part.members.variables if len(self.parts) > 1 else placements)
+            found |= state_bytes(part.rule, {v: placement for v, placement in placements.items() if v in own})
+        return found
+
+    def zero_grad(self) -> None:
+        """Set each `grad` to `None`, and drop what `accumulate` has gathered."""
+        for gradient in self._gradients:
+            gradient.clear()
+        self._accumulator.reset()
+
+    def accumulate(self, batches: Iterable[Batch], weight: Callable[[Batch], Any] | None = None) -> Iterator[Batch]:
+        """Collective over the world: loop over this rank's micro-batches for one step, and then call `step()`.
+
+        In each pass, make the gradient of the mean loss over the batch. The step uses `sum(n * g) / sum(n)` over all
+        replicas' micro-batches, where `n` is `weight(batch)`, its number of samples or tokens, or 1.
+        """
+        with self._world.operation:
+            self._check_not_a_part()
+            return self._accumulator.begin(batches, weight)
+
+    def step(self, weight: float | None = None) -> None:
+        """Collective over the world: average the gradients over replicas, clip, regularize, update, and clear them.
+
+        `weight` is this rank's number of samples, for unequal batches.
+        """
+        with self._world.operation:
+            self._check_not_a_part()
+            self._prepare()
+            try:
+                self._step(weight)
+            finally:
+                for pipeline in self._pipelines:
+                    pipeline.release()
+
+    def _check_not_a_part(self) -> None:
+        """Raise if this optimizer may only be used through another."""
+
+    def _prepare(self) -> None:
+        pipelines = [part.prepare(self.grad_clip) for part in self.parts]
+        if pipelines != self._pipelines:
+            from shardparam.gradients.buckets import Written
+
+            self._written: Written = Written([pipeline.data for pipeline in pipelines])
+            self._layerwise = np.array([slice.placement.layerwise for slice in self._slices], bool)
+            self._pipelines, self._norms_key = pipelines, []
+        clips = [pipeline.settings.clips for pipeline in pipelines]
+        check_finite = any([part.check_finite for part in self.parts])  # noqa: C419 (a list is faster)
+        if [check_finite, *map(id, clips)] != self._norms_key[1:]:
+            self._norms = Norms(self._slices, self._layerwise, clips, self.grad_clip, check_finite)
+            self._norms_key = [clips, check_finite, *map(id, clips)]  # which keeps the clips, and so their ids
+
+    def _step(self, weight: float | None) -> None:
+        samples, rates, has_samples = self._accumulator.samples(weight), [], True
+        for part in self.parts:
+            rates.append(part.rate.at(steps := part.steps))
+            has_samples = part.begin(f"{type(self).__name__}.step(learning_rate={rates[-1]})", samples, steps)
+        norm = None
+        if has_samples:
+            for pipeline in self._pipelines:
+                pipeline.locate(self._written)
+            if self._norms.needed:
+                norm = self._clip()
+            self._update(rates)
+        self.grad_norm = norm
+        self.zero_grad()
+
+    def _clip(self) -> float | None:
+        squares = [pipeline.squares() for pipeline in self._pipelines]
+        factors, norm = self._norms.factors(self._world, np.concatenate(squares))
+        for pipeline, own in zip(self._pipelines, squares):
+            pipeline.scale(factors[: len(own)])
+            factors = factors[len(own) :]
+        return norm
+
+    def _update(self, rates: list[float]) -> None:
+        """The only stretch of a step in which values change. If it does not end well, they are marked as torn."""
+        try:
+            for part, rate in zip(self.parts, rates):
+                part.update(rate)
+            outcome = self._agree_on_outcome() if self._has_python_rules else None
+            if outcome is None:
+                for part in self.parts:
+                    part.count_step()
+                return
+        except BaseException as error:
+            self._tear(error, values=True)
+            raise
+        failure, changed_values, changed_state = outcome
+        if changed_state:
+            self._tear(failure, changed_values)
+        else:
+            for pipeline in self._pipelines:
+                pipeline.count(-1)
+        raise failure
+
+    def _agree_on_outcome(self) -> tuple[Exception, bool, bool] | None:
+        """Collective over the world: if a rule has failed, its error, and whether any values or state have changed."""
+        updaters = [pipeline.updater for pipeline in self._pipelines]
+        mine = next((updater.failure for updater in updaters if updater.failure), None)
+        changed = any(u.changed_values for u in updaters), any(u.changed_state for u in updaters)
+        first, values, state = self._world.agree(
+            "the end of a step", (mine, *changed), lambda a, b: tuple(x or y for x, y in zip(a, b))
+        )
+        return (mine or first, values, state) if first else None
+
+    def _tear(self, error: BaseException, values: bool) -> None:
+        interim = torn_by("a step", error)
+        for slice in self._slices if values else ():
+            slice.interim = interim
+        for part in self.parts:
+            part.tear_state(interim)

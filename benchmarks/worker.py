@@ -10,6 +10,7 @@ import warnings
 import cases_checkpoints  # noqa: F401
 import cases_collectives  # noqa: F401
 import cases_init  # noqa: F401
+import cases_rules  # noqa: F401
 import cases_steps  # noqa: F401
 import cases_training  # noqa: F401
 import torch.distributed as dist
@@ -18,7 +19,7 @@ from timing import CASES, COMM, measure
 
 import shardparam as sp
 
-ORDER = ["cases_init", "cases_steps", "cases_collectives", "cases_checkpoints", "cases_training"]
+ORDER = ["cases_init", "cases_steps", "cases_rules", "cases_collectives", "cases_checkpoints", "cases_training"]
 
 
 def main(suite, folder, pattern=""):

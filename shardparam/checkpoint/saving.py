@@ -151,7 +151,9 @@ def save(path: Any, params: Any, optimizer: Any = None, extra: Any = None) -> No
 def _settle(contents: Contents) -> set[str]:
     """Collective over the world: agree on what is stored. Returns the names whose replicas may differ."""
     lazy = {key for key, v in contents.variables.items() if not v.is_init and key not in contents.state}
-    untrained = {key for key, v in contents.variables.items() if not v.requires_grad}
+    # Replicas need agree only if they are trained together, which a tuple's `init_data` or a reduction begins.
+    together = {key for key, v in contents.variables.items() if v.slice.synced or v.slice.compared} | lazy
+    untrained = {key for key, v in contents.variables.items() if not (v.requires_grad and key in together)}
     needed = {key for key, v in contents.state.items() if v.is_init or key not in contents.optional}
     lazy, untrained, needed = contents.world.agree(
         f"save({contents.path!r})", (lazy, untrained, needed), lambda a, b: [*map(set.union, a, b)], contents.details

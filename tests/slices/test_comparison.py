@@ -53,6 +53,12 @@ def test_a_later_step_finds_an_edit_on_one_rank_from_a_sample(dtype):
     optimizer.step()
 
 
+@pytest.mark.ranks(3)
+def test_copies_that_were_never_made_equal_are_saved_from_rank_0(shared_tmp_path):
+    sp.save(shared_tmp_path / "c", [sp.Parameter(np.full(3000, 1.0 + sp.world().rank), "w")])
+    assert (sp.open_checkpoint(shared_tmp_path / "c")["w"].read() == 1).all()
+
+
 @pytest.mark.ranks(2)
 def test_a_split_parameter_is_not_taken_for_its_global_array():
     split = sp.Parameter(np.zeros(4), "split", layout=sp.Mesh(x=2).layout("x")).init_data()

@@ -43,14 +43,12 @@ def main():
 
     for step in range(args.steps):
         starts = np.random.default_rng(step).integers(len(tokens) - args.length + 1, size=args.batch)
-        batch = tokens[np.array_split(starts, world.size)[world.rank][:, None] + np.arange(args.length)]
-        optimizer.zero_grad()
-        total = 0.0
-        if len(batch):
+        sequences, total = [tokens[None, start : start + args.length] for start in starts], 0.0
+        for batch in optimizer.accumulate(sequences[world.rank :: world.size]):  # a rank may have none
             loss = model(batch, labels=batch).loss
             loss.backward()
-            total = loss.item() * len(batch)
-        optimizer.step(weight=len(batch))
+            total += loss.item()
+        optimizer.step()
         mean = world.all_reduce(total) / args.batch
         if world.rank == 0:
             print(f"step {step + 1:3}  loss {mean:.4f}")

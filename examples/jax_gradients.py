@@ -22,11 +22,12 @@ params = sp.ParameterTuple(
 )
 optimizer = sp.optim.AdamW(params, learning_rate=0.02)
 for step in range(200):
-    x = np.array_split(np.random.default_rng(step).standard_normal((60, 4), np.float32), world.size)[world.rank]
-    loss, gradients = loss_and_gradients([p.data for p in params], x, np.sin(x[:, 0]))
-    for p, gradient in zip(params, gradients):
-        p.grad = gradient  # no copy
-    optimizer.step(weight=len(x))
+    batch = np.random.default_rng(step).standard_normal((60, 4), np.float32)
+    for x in optimizer.accumulate([np.array_split(batch, world.size)[world.rank]], weight=len):
+        loss, gradients = loss_and_gradients([p.data for p in params], x, np.sin(x[:, 0]))
+        for p, gradient in zip(params, gradients):
+            p.grad = gradient  # no copy
+    optimizer.step()
 
 loss = world.all_reduce(float(loss) * len(x)) / 60
 if world.rank == 0:

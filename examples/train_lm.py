@@ -65,6 +65,7 @@ def arguments():
     parser.add_argument("--text", type=Path, metavar="FILE", help="what to learn (default: Python's own manual)")
     parser.add_argument("--steps", type=int, default=300, metavar="N", help="the step to stop at (default: 300)")
     parser.add_argument("--tp", type=int, default=1, metavar="N", help="ranks that split the model (default: 1)")
+    parser.add_argument("--micro-batches", type=int, default=1, metavar="N", help="for each rank's step (default: 1)")
     parser.add_argument("--checkpoint", type=Path, metavar="DIR", help="save here, and resume from here")
     args = parser.parse_args()
     if args.text is None:
@@ -101,9 +102,10 @@ def main():
         sp.load(args.checkpoint, model.params, optimizer)
         say(f"resumed at step {optimizer.steps}")
     for step in range(optimizer.steps + 1, args.steps + 1):
-        batch = windows(step, BATCH)
-        loss = model.loss(batch, backward=True)
-        optimizer.step(weight=len(batch))
+        micro_batches, loss = np.array_split(windows(step, BATCH), args.micro_batches), 0.0
+        for batch in optimizer.accumulate(micro_batches, weight=len):  # their sizes may differ, between ranks too
+            loss += model.loss(batch, backward=True)
+        optimizer.step()
         if args.checkpoint and (step % 50 == 0 or step == args.steps):
             sp.save(args.checkpoint, model.params, optimizer, extra={"step": step})
         if step in (1, args.steps) or step % (10 if args.steps <= 100 else 50) == 0:

@@ -24,6 +24,10 @@ def test_the_loss_does_not_depend_on_the_split(ranks, tp, one_rank):
     assert real == pytest.approx(one_rank, abs=1e-3) and real < 2.6
 
 
+def test_the_loss_does_not_depend_on_the_micro_batches(one_rank):
+    assert train("run", 4, "--tp", 2, "--micro-batches", 5) == pytest.approx(one_rank, abs=1e-3)
+
+
 def test_plain_mpirun_resumes_on_other_ranks(one_rank, tmp_path):
     assert train("run", 4, "--tp", 2, "--steps", 30, "--checkpoint", tmp_path) > one_rank + 0.1
     assert train("mpirun", 3, "--checkpoint", tmp_path) == pytest.approx(one_rank, abs=1e-3)

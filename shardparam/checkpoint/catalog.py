@@ -23,13 +23,9 @@ from shardparam.layout.boxes import Box, Shape, whole
 
 class Tensor(NamedTuple):
     name: str
-    code: str
     shape: Shape
+    entry: Entry  # of the whole
     pieces: list[Piece]
-
-    @property
-    def entry(self) -> Entry:
-        return Entry(self.name, self.code, self.shape)
 
     def reads(self, box: Box, out: np.ndarray, scale: Scale | None = None) -> Iterator[Read]:
         """Those that fill `out` with a box."""
@@ -82,6 +78,11 @@ def read_catalog(pinned: Pinned) -> Catalog:
     return Catalog(path, folder, files, tensors, record)
 
 
+@functools.lru_cache(maxsize=1024, typed=True)
+def _is_corner(*offsets: Any) -> bool:
+    return all(type(n) is int and 0 <= n < 1 << 59 for n in offsets)
+
+
 def _offsets(file: StoredFile) -> dict[str, list[int]] | None:
     if SHARDING_KEY not in file.metadata:
         return None
@@ -90,18 +91,14 @@ def _offsets(file: StoredFile) -> dict[str, list[int]] | None:
         offsets = {entry.name: info[entry.name]["saved_offsets"] for entry in file.entries}
         for entry in file.entries:
             found = offsets[entry.name]
-            if len(found) != len(entry.shape) or not all(type(n) is int and 0 <= n < 1 << 59 for n in found):
+            if len(found) != len(entry.shape) or not _is_corner(*found):
                 raise ValueError(f"the offsets of {entry.name!r}, of shape {entry.shape}, are {found}")
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise CheckpointError(f"{file.path} is damaged: its {SHARDING_KEY} is wrong ({error!r})") from None
     return offsets
 
 
-class _Found(NamedTuple):
-    file: StoredFile
-    start: int
-    entry: Entry
-    corner: Shape  # its first element's place in the tensor
+_Found = tuple[StoredFile, int, Entry, Shape]  # a piece: its file, its start, its entry, and its first element's place
 
 
 def _assemble(files: list[StoredFile], index: dict[str, str]) -> dict[str, Tensor]:
@@ -111,7 +108,7 @@ def _assemble(files: list[StoredFile], index: dict[str, str]) -> dict[str, Tenso
         for entry in file.entries:
             if offsets is not None or index.get(entry.name, file.path) == file.path:
                 corner = (0,) * len(entry.shape) if offsets is None else tuple(offsets[entry.name])
-                found.setdefault(entry.name, []).append(_Found(file, start, entry, corner))
+                found.setdefault(entry.name, []).append((file, start, entry, corner))
             start += entry.nbytes
     return {name: _tensor(name, pieces) for name, pieces in found.items()}
 
@@ -125,7 +122,7 @@ def _tensor(name: str, found: list[_Found]) -> Tensor:
             f"the pieces of {name!r} in {where} {'overlap or leave gaps' if alike else 'differ in dtype or dims'}; "
             "a file is missing, or the folder holds more than one model"
         )
-    return Tensor(name, entries[0].code, tiling[0], list(map(Piece, files, starts, tiling[1])))
+    return Tensor(name, tiling[0], Entry(name, entries[0].code, tiling[0]), list(map(Piece, files, starts, tiling[1])))
 
 
 @functools.lru_cache(maxsize=64)

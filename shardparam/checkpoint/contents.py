@@ -1,7 +1,9 @@
 """What `save` and `load` have in common: the variables by stored name, and failing on all ranks together."""
 
+import contextlib
+import gc
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from shardparam.base.errors import CheckpointError, WrongTypeError
@@ -12,6 +14,18 @@ from shardparam.parameters.variable import Variable
 from shardparam.slices.interim import Use
 
 Result = TypeVar("Result")
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """A checkpoint takes dozens of small objects for each tensor, which would set off full garbage collections."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _listed(action: str, optimizer: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from shardparam.base.errors import CheckpointError, check_flag
 from shardparam.checkpoint import manifest, pinning
 from shardparam.checkpoint.catalog import Catalog, Tensor, read_catalog
 from shardparam.checkpoint.checks import blocks_to_check
-from shardparam.checkpoint.contents import Contents, layout_record
+from shardparam.checkpoint.contents import Contents, layout_record, without_collections
 from shardparam.checkpoint.pinned_file import Replaced
 from shardparam.checkpoint.quantized import Quantization
 from shardparam.checkpoint.reading import Read, check_blocks, run_reads
@@ -126,7 +126,7 @@ class _Load:
         plain = [read for read in self._in_place if not read.conversion.can_fail]
         begin = world.rank / world.size
         with contextlib.ExitStack() as guards:
-            for file in {read.file for read in self._in_place}:
+            for file in (files := {read.file for read in self._in_place}):
                 guards.enter_context(file.pinned.guarded())
             blocks = blocks_to_check(world.among(world.transport.neighbours), self.catalog.files, plain)
 
@@ -135,13 +135,16 @@ class _Load:
                 run_reads(doubtful, begin, trial=True)
                 run_reads(self._to_fresh, begin)
 
+            guarded = [file for file in files if file.pinned.is_guarded()]
             contents.together("checking", check)
+            for file in guarded:
+                file.was_checked = True
             try:
                 contents.together("reading", lambda: run_reads(self._in_place, begin))
             except BaseException as error:
                 for key, v in contents.variables.items():
                     if v.is_init and key not in self.missing:
-                        v.slice.interim = torn_by("a load", error)
+                        v.slice.set_interim(torn_by("a load", error))
                 raise
 
     def finish(self) -> None:
@@ -152,7 +155,8 @@ class _Load:
             v.slice.adopt(data)
         for v in contents.variables.values():
             if v not in missing:
-                v.slice.synced, v.slice.recipe, v.slice.interim = True, None, None
+                v.slice.synced, v.slice.recipe = True, None
+                v.slice.set_interim(None)
         if unset := [contents.variables[key] for key in self.missing if key not in contents.state]:
             ParameterTuple(unset).init_data()
         for stored in contents.stored:
@@ -172,7 +176,7 @@ def load(path: Any, params: Any, optimizer: Any = None, strict: bool = True) -> 
     `path` is a checkpoint of any layout and rank count, a safetensors file, an index, or a folder of such files.
     """
     members = as_tuple(params).members
-    with members.world.operation:
+    with members.world.operation, without_collections():
         contents = Contents("load", Use.REPLACE, path, members, optimizer)
         members.world.agree(f"load({contents.path!r}, strict={check_flag(strict, 'strict')})", details=contents.details)
         for _ in range(_FRESH_STARTS):
@@ -182,7 +186,8 @@ def load(path: Any, params: Any, optimizer: Any = None, strict: bool = True) -> 
         else:
             loading = _read_one_save(contents, strict)
         loading.finish()
-    catalog = loading.catalog
-    if loading.lacking:
-        warnings.warn(f"{catalog.path} lacks {_list(loading.lacking)}, which are initialized instead", stacklevel=2)
-    return catalog.manifest.extra if catalog.manifest else None
+        place, record, lacking = loading.catalog.path, loading.catalog.manifest, loading.lacking
+        del loading
+    if lacking:
+        warnings.warn(f"{place} lacks {_list(lacking)}, which are initialized instead", stacklevel=2)
+    return record.extra if record else None

@@ -1,8 +1,10 @@
 """A file that stays readable when its path is given to another, or removed."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
+import functools
 import os
 import resource
 import signal
@@ -13,6 +15,9 @@ from collections.abc import Iterator
 
 from shardparam.base import pages
 from shardparam.base.errors import CheckpointError
+
+# Linux's numbers for ext4, XFS, Btrfs, ZFS, tmpfs and overlayfs.
+_LOCAL = (0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0x01021994, 0x794C7630)
 
 
 class Replaced(CheckpointError):
@@ -75,6 +80,17 @@ class PinnedFile:
             yield
         finally:
             self._count_guard(-1, fcntl.F_UNLCK)
+
+    def is_guarded(self) -> bool:
+        """Whether nothing can have written to the file since the guard began: no process has even tried."""
+        descriptor = self._descriptor
+        return descriptor is not None and self._is_local and fcntl.fcntl(descriptor, fcntl.F_GETLEASE) == fcntl.F_RDLCK
+
+    @functools.cached_property
+    def _is_local(self) -> bool:
+        """A lease on another file system may say nothing about other hosts."""
+        status = (ctypes.c_long * 32)()  # `struct statfs`, which begins with the type
+        return not ctypes.CDLL(None).fstatfs(self._descriptor, status) and status[0] & 0xFFFFFFFF in _LOCAL
 
     def _count_guard(self, change: int, lease: int) -> None:
         with _LOCK, contextlib.suppress(OSError):

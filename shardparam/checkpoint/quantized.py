@@ -30,8 +30,6 @@ class Quantization:
 
     def companions(self, tensor: Tensor) -> list[str]:
         """The stored names that say what a tensor's numbers mean."""
-        if tensor.entry.bits > 8 and is_float(tensor.entry.dtype):
-            return []
         names = [tensor.name + ending for ending in _ENDINGS]
         if tensor.name.rpartition(".")[2] == "weight":
             names += [tensor.name.removesuffix("weight") + neighbour for neighbour in _NEIGHBOURS]
@@ -45,7 +43,7 @@ class Quantization:
 
     def scale(self, tensor: Tensor, target: np.dtype, asked: Container[str] = ()) -> Scale | None:
         """What the tensor is multiplied by on its way into `target`. Whoever has `asked` for its scale gets it raw."""
-        if target not in FLOATS:
+        if target not in FLOATS or tensor.entry.dtype in FLOATS:
             return None
         name, found = tensor.name, self.companions(tensor)
         if any(other in asked for other in found):

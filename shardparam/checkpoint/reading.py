@@ -31,7 +31,7 @@ class Read(NamedTuple):
 
     file: StoredFile
     span: range
-    strides: tuple[int, ...]
+    strides: tuple[int, ...] | None  # none if they lie side by side
     box: Box
     target: np.ndarray
     conversion: Conversion
@@ -64,6 +64,11 @@ def _read(piece: Piece, region: Box, target: np.ndarray, conversion: Conversion)
 def plan_reads(pieces: list[Piece], box: Box, out: np.ndarray, conversion: Conversion) -> Iterator[Read]:
     """The reads that fill `out` with `box` of a tensor."""
     limit = _READ_BYTES // conversion.source.itemsize
+    for piece in pieces if 0 < out.size <= limit else ():
+        if piece.box == box:  # as when the layout has not changed
+            span = range(piece.start, piece.start + out.size * conversion.source.itemsize)
+            yield Read(piece.file, span, None, box, out, conversion)
+            return
     for piece, place, region in overlaps(box, ((piece, piece.box) for piece in pieces)):
         target, shape = part(out, place), shape_of(piece.box)
         if math.prod(shape) <= limit:

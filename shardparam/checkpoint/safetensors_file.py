@@ -4,6 +4,7 @@ The library writes only whole arrays from memory, maps the files that it reads, 
 which 100,000 parameters with their optimizer's state reach. So the format is read and written here.
 """
 
+import functools
 import json
 import math
 import os
@@ -52,13 +53,18 @@ class Entry(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.bits // 8
+        return math.prod(self.shape) * _TYPES[self.code][1] // 8
 
     @property
     def dtype(self) -> np.dtype:
         if self.bits < 8:
             raise CheckpointError(f"{self.name!r} has the packed dtype {self.code}, which NumPy cannot hold")
-        return named(self.dtype_name)
+        return _dtype(self.code)
+
+
+@functools.cache
+def _dtype(code: str) -> np.dtype:
+    return named(_TYPES[code][0])
 
 
 class Checksums(NamedTuple):
@@ -84,13 +90,19 @@ def header_length(first_bytes: bytes, file_size: int) -> int:
     return 8 + length
 
 
+@functools.lru_cache(maxsize=1024, typed=True)
+def _form(code: str, *sizes: int) -> tuple[Shape, int] | None:
+    """The shape and its bits, if a tensor can have them. Many tensors are alike."""
+    sound = all(type(size) is int and size >= 0 for size in sizes) and not is_absurd(sizes)
+    return (sizes, math.prod(sizes) * _TYPES[code][1]) if sound else None
+
+
 def _placed_entry(name: str, record: Any) -> tuple[int, int, Entry]:
     try:
-        (start, stop), entry = record["data_offsets"], Entry(name, record["dtype"], tuple(record["shape"]))
-        numbers = (start, stop, *entry.shape)
-        sound = type(record["shape"]) is list and set(map(type, numbers)) == {int} and min(numbers) >= 0
-        if sound and not is_absurd(entry.shape) and 8 * (stop - start) == math.prod(entry.shape) * entry.bits:
-            return start, stop, entry
+        (start, stop), code, sizes = record["data_offsets"], record["dtype"], record["shape"]
+        form = type(sizes) is list and type(start) is type(stop) is int and _form(code, *sizes)
+        if form and 8 * (stop - start) == form[1]:
+            return start, stop, Entry(name, code, form[0])
     except (LookupError, TypeError, ValueError):
         pass
     raise ValueError(f"the dtype, shape or offsets of {name!r} are wrong: {str(record)[:200]}")
@@ -115,7 +127,7 @@ def parse_header(head: bytes, file_size: int) -> tuple[list[Entry], dict[str, st
 
 def in_file_order(entries: Iterable[Entry]) -> list[Entry]:
     """Widest dtype first, which aligns every tensor without padding."""
-    return sorted(entries, key=lambda entry: -entry.bits)
+    return sorted(entries, key=lambda entry: -_TYPES[entry.code][1])
 
 
 def _head(entries: list[Entry], metadata: dict[str, str]) -> bytes:

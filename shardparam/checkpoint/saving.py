@@ -10,7 +10,7 @@ import numpy as np
 
 from shardparam.base.errors import CheckpointError, WrongTypeError
 from shardparam.checkpoint import folder, manifest
-from shardparam.checkpoint.contents import Contents, layout_record
+from shardparam.checkpoint.contents import Contents, layout_record, without_collections
 from shardparam.checkpoint.locking import locked
 from shardparam.checkpoint.pinned_file import pin_file
 from shardparam.checkpoint.safetensors_file import (
@@ -142,7 +142,7 @@ def save(path: Any, params: Any, optimizer: Any = None, extra: Any = None) -> No
     `optimizer` is one optimizer or a list, and `extra` is JSON data, of which rank 0's is kept.
     """
     members = as_tuple(params).members
-    with members.world.operation:
+    with members.world.operation, without_collections():
         contents = Contents("save", Use.UPDATE if optimizer else Use.READ, path, members, optimizer)
         extra = _as_json(extra)
         _write(contents, _settle(contents), extra)

@@ -22,6 +22,7 @@ RecentBlocks = OrderedDict[tuple[str, int], memoryview]
 class StoredFile:
     def __init__(self, path: str, pinned: PinnedFile, sums: Checksums | None, recent: RecentBlocks) -> None:
         self.path, self.pinned, self.size, self.sums, self._recent = path, pinned, pinned.size, sums, recent
+        self.was_checked = False  # all that will be read, under a guard. While that holds, once is enough
         if sums and sums.size != self.size:
             raise CheckpointError(f"{path} is damaged: it has {self.size} bytes, but {sums.size} were written")
         try:
@@ -77,6 +78,9 @@ class StoredFile:
             if not self.pinned.read_into(out, start) or self.pinned.was_overwritten():
                 raise self._changed()
             return
+        if self.was_checked and self.pinned.read_into(out, start) and self.pinned.is_guarded():
+            return
+        self.was_checked = False
         for block in self.blocks_of(range(start, start + len(out))):
             its = self.span_of(block)
             first, last = max(start, its.start), min(start + len(out), its.stop)

@@ -8,15 +8,17 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from shardparam.base.ambient import Ambient
 from shardparam.base.errors import WrongTypeError, check_number
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.transport import Setting
-from shardparam.gradients.gradient import Gradient, Mark
+from shardparam.gradients.gradient import Gradient, Mark, Parts
 from shardparam.gradients.samples import Samples, check_weight
 
 if TYPE_CHECKING:
-    from shardparam.gradients.mean import Mean
+    from shardparam.gradients.means import Means
 
 Batch = TypeVar("Batch")
 _END: Any = object()
@@ -51,7 +53,7 @@ def samples_of(home: Ambient, gradients: list[Gradient], mean: bool, weight: flo
     if loops[0].is_running:
         raise RuntimeError("cannot reduce gradients inside accumulate, which weighs them first; do it after the loop")
     samples = loops[0].samples(weight)
-    if not mean or any(not (g in loops[0].gradients or g.frozen or g.parts().is_empty) for g in gradients):
+    if not mean or any(not (g in loops[0].gradients or g.frozen or g.total() is None) for g in gradients):
         fault = ValueError("after accumulate, reduce with mean=True, and only the parameters of that optimizer")
         return samples._replace(fault=samples.fault or fault)
     return samples
@@ -60,11 +62,11 @@ def samples_of(home: Ambient, gradients: list[Gradient], mean: bool, weight: flo
 class Accumulator:
     def __init__(self, world: Communicator, gradients: list[Gradient]) -> None:
         self._world, self._home, self._stage = world, world.transport.home, _Stage.IDLE
-        # For each gradient, once a loop has had several passes, the means of its local and scattered parts.
-        self.gradients: dict[Gradient, tuple[Mean, Mean] | None] = dict.fromkeys(gradients)
+        self.gradients, self._listed = dict.fromkeys(gradients), gradients
+        self._means: tuple[Means, Means] | None = None  # of the local and scattered parts, once a loop needs them
         self.pass_weight = 0.0
         self._weights: list[float] = []
-        self._axes: dict[Gradient, int | None] = {}
+        self._axes: dict[int, int | None] = {}  # of the scattered parts
         self._edits: list[int] = []  # of the gradients, at the end of the loop
         self._fault: Exception | None = None
         self._loop: object = None
@@ -84,7 +86,7 @@ class Accumulator:
                 "this step already has a loop over accumulate; give all its micro-batches to one loop, "
                 "or call step() or zero_grad() first"
             )
-        elif early := next((g for g in self.gradients if not g.frozen and not g.parts().is_empty), None):
+        elif early := next((g for g in self.gradients if not (g.frozen or g.total() is None)), None):
             fault = RuntimeError(
                 f"{early.slice.name!r} has a gradient from before the loop over accumulate, whose weight is unknown; "
                 "make it inside the loop, or call zero_grad() first"
@@ -133,26 +135,39 @@ class Accumulator:
 
     def _collect(self) -> None:
         """Move a pass's gradients into the means."""
-        from shardparam.gradients.mean import Mean
+        from shardparam.gradients.means import Means
 
-        for gradient, means in self.gradients.items():
-            local, scattered, _, mark = parts = gradient.parts()
-            if not (gradient.frozen or parts.is_empty):
-                means = self.gradients[gradient] = means or (Mean(gradient.slice), Mean(gradient.slice))
-                means[0].add(local, self.pass_weight)
-                if mark:
-                    means[1].add(scattered, mark.samples or 0.0)
-                self._axes[gradient] = mark.axis if mark else self._axes.get(gradient)
+        slices = [gradient.slice for gradient in self._listed]
+        local, scattered = self._means = self._means or (Means(slices), Means(slices))
+        terms: dict[int, Any] = dict(enumerate([gradient.offer() for gradient in self._listed]))
+        blocks = {}
+        for i, parts in [item for item in terms.items() if type(item[1]) is not np.ndarray]:
+            del terms[i]
+            if isinstance(parts, Parts) and parts.local is not None:
+                terms[i] = parts.local
+            if isinstance(parts, Parts) and parts.scattered is not None and parts.mark:
+                blocks[i], self._axes[i] = (parts.scattered, parts.mark.samples or 0.0), parts.mark.axis
+        local.add(list(terms), list(terms.values()), np.full(len(terms), self.pass_weight))
+        if blocks:
+            scattered.add(
+                list(blocks), [term for term, _ in blocks.values()], np.array([n for _, n in blocks.values()])
+            )
+        for gradient in self._listed:
             gradient.clear()
 
+    def _publish(self, local: "Means", scattered: "Means") -> None:
+        """Make the means the gradients."""
+        own, blocks = local.results(sum(self._weights)), scattered.results()
+        for i, (mean, samples) in blocks.items():
+            self._listed[i].take_mean(own.pop(i, (None, 0))[0], mean, Mark(self._axes[i], frozenset(), samples))
+        for i, (mean, _) in own.items():
+            self._listed[i].take_mean(mean, None, None)
+
     def _finish(self, foreign: list[tuple["Accumulator", Gradient, int]]) -> None:
-        total = sum(self._weights)
-        for gradient, axis in self._axes.items():
-            local, scattered = self.gradients[gradient]  # type: ignore[misc]
-            mark = None if axis is None else Mark(axis, frozenset(), scattered.samples)
-            gradient.take_mean(local.result(total), scattered.result(scattered.samples), mark)
+        if self._means:
+            self._publish(*self._means)
         for other, gradient, edits in foreign:
-            if gradient.edits() != edits and not (gradient.frozen or gradient.parts().is_empty):
+            if gradient.edits() != edits and not (gradient.frozen or gradient.total() is None):
                 fault = RuntimeError(
                     f"{gradient.slice.name!r} got a gradient inside another optimizer's accumulate, which does not "
                     "weigh it; step both as sp.optim.Combined([a, b]) and use its accumulate, or freeze the parameter"
@@ -183,8 +198,8 @@ class Accumulator:
             )
         if weight is not None:
             return ValueError("after accumulate the micro-batches have their weights; leave out weight=")
-        for gradient, edits in zip(self.gradients, self._edits):
-            if gradient.edits() != edits and not (gradient.frozen or gradient.parts().is_empty):
+        for gradient, edits in zip(self._listed, self._edits):
+            if gradient.edits() != edits and not (gradient.frozen or gradient.total() is None):
                 return RuntimeError(
                     f"{gradient.slice.name!r} got a gradient after the loop over accumulate, whose weight is unknown; "
                     "make it inside the loop. To scale the mean, use params.scale_grads"
@@ -195,9 +210,8 @@ class Accumulator:
         """Forget the loop and its faults. The gradients are the caller's to clear."""
         self._fault = None
         if self._stage is not _Stage.IDLE:
-            for gradient in self._axes:
-                for mean in self.gradients[gradient] or ():
-                    mean.clear()
+            for means in self._means or ():
+                means.clear()
             self._stage, self._loop, self._weights, self._axes = _Stage.IDLE, None, [], {}
             self._leave_setting()
             _BUSY[self._home].discard(self)

@@ -8,12 +8,12 @@ import numpy as np
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.exchange import Exchange
 from shardparam.comm.group import Details
-from shardparam.gradients.buckets import Bucket, Written
+from shardparam.gradients.buckets import Bucket
 from shardparam.gradients.buffers import Buffer
 from shardparam.gradients.gradient import Gradient
 from shardparam.gradients.reduction import Reducer, Schedule
 from shardparam.gradients.samples import Samples
-from shardparam.kernels.table import Table
+from shardparam.kernels.table import Table, Written
 
 
 class _Target(NamedTuple):
@@ -31,7 +31,7 @@ class _Targets(NamedTuple):
 
 
 class AllReduce:
-    """For gradients whose slices' versions stay as they are."""
+    """For gradients whose slices stay where they are."""
 
     def __init__(self, world: Communicator, gradients: list[Gradient], details: Details) -> None:
         self._gradients = [gradient for gradient in gradients if not gradient.slice.placement.layerwise]

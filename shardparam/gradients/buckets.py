@@ -7,7 +7,7 @@ import numpy as np
 
 from shardparam.comm.exchange import Sum
 from shardparam.comm.plan import Plan
-from shardparam.kernels.table import Expected, Table
+from shardparam.kernels.table import Expected, Table, Written
 
 
 class Weighing(NamedTuple):
@@ -45,21 +45,6 @@ class Bucket:
         self.unweighted = {mean: weighing.factors(mean, None) for mean in (False, True)}
 
 
-class Written:
-    """The memory that an operation writes while it still reads gradients."""
-
-    def __init__(self, tables: list[Table]) -> None:
-        none = [np.zeros(0, np.int64)]
-        at = np.concatenate(none + [table.at for table in tables])
-        stops = at + np.array([array.nbytes for table in tables for array in table.arrays], np.int64)
-        order = np.argsort(at)
-        self._starts = np.append(at[order], np.iinfo(np.int64).max)
-        self._stops = np.maximum.accumulate(stops[order])
-
-    def meets(self, at: np.ndarray, nbytes: np.ndarray) -> list[int]:
-        return (self._starts[self._stops.searchsorted(at, "right")] < at + nbytes).nonzero()[0].tolist()
-
-
 class DenseTerms:
     """This rank's terms for a bucket, in one call."""
 
@@ -78,8 +63,10 @@ class DenseTerms:
 
     def stay_clear_of(self, written: Written) -> None:
         """Copy the terms that lie in memory which is about to change, as after `a.grad = b.data`."""
-        for k in written.meets(self.table.at, self.bucket.nbytes):
+        k = 0
+        while (k := written.first_overlap(self.table.at, self.bucket.nbytes, k)) >= 0:
             self.table.replace(k, self.table.arrays[k].copy())
+            k += 1
 
     def sum_into(self, out: np.ndarray) -> Sum:
         """The sum for an `Exchange`, to be written at `out`: an address for each of this rank's segments."""

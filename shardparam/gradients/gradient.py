@@ -32,17 +32,16 @@ class Parts(NamedTuple):
     reduced: Value | None = None
     mark: Mark | None = None
 
-    @property
-    def is_empty(self) -> bool:
-        return self.local is None and self.scattered is None and self.reduced is None
-
 
 class Gradient(ABC):
     """Only its own methods change it. A value is given as the user has it, unless it is called a `Value`."""
 
-    slice: Slice
+    __slots__ = ("_buffer", "frozen", "slice")
     frozen: bool
-    _buffer: Buffer | None = None
+
+    def __init__(self, slice: Slice) -> None:
+        self.slice = slice
+        self._buffer: Buffer | None = None
 
     @abstractmethod
     def total(self) -> Value | None:
@@ -100,19 +99,21 @@ class Gradient(ABC):
 class ArrayGradient(Gradient):
     """A gradient in NumPy arrays. It writes only to memory that is its own, and that the user has not been shown."""
 
-    frozen = False
-    _local: Value | None = None
-    _scattered: Value | None = None
-    _reduced: Value | None = None
-    _mark: Mark | None = None
-    _unseen: np.ndarray | None = None  # a writable array for the one part that only we refer to
-    _edits = 0
+    __slots__ = ("_edits", "_local", "_mark", "_reduced", "_scattered", "_unseen")
 
     def __init__(self, slice: Slice) -> None:
-        self.slice = slice
+        Gradient.__init__(self, slice)
+        self.frozen, self._edits = False, 0
+        self._local: Value | None = None
+        self._scattered: Value | None = None
+        self._reduced: Value | None = None
+        self._mark: Mark | None = None
+        self._unseen: np.ndarray | None = None  # a writable array for the one part that only we refer to
 
     def total(self) -> Value | None:
         self._unseen = None
+        if self._scattered is None and self._reduced is None:
+            return self._local
         pending = values.added(self.slice, self._local, self._scattered)
         if self._reduced is None:
             return pending
@@ -190,9 +191,9 @@ class ArrayGradient(Gradient):
             self._reduced = values.locked(self._plus(self._reduced, mean, is_fresh=True))
 
     def take_mean(self, local: Value | Buffer | None, scattered: Value | Buffer | None, mark: Mark | None) -> None:
-        self.clear()
-        self._local, self._scattered = (part.view if isinstance(part, Buffer) else part for part in (local, scattered))
-        self._mark = mark
+        self._local = local.view if isinstance(local, Buffer) else local
+        self._scattered = scattered.view if isinstance(scattered, Buffer) else scattered
+        self._reduced, self._unseen, self._mark = None, None, mark
 
     def take_reduced(self, reduced: Value | Buffer | None) -> None:
         self._local = self._scattered = self._mark = None

@@ -43,7 +43,7 @@ class Sums(NamedTuple):
 
 
 class Reducer:
-    """For slices whose versions stay as they are. Those of different `kinds` never go into one bucket."""
+    """For slices that stay where they are. Those of different `kinds` never go into one bucket."""
 
     def __init__(self, world: Communicator, slices: list[Slice], kinds: Sequence[Hashable] | None = None) -> None:
         self._world, self.slices, self._kinds = world, slices, kinds or [None] * len(slices)
@@ -84,7 +84,9 @@ class Reducer:
         return bytes(flags)
 
     def _agree(self, mine: Survey, call: str, details: Details, samples: Samples, turn: int | None) -> Findings:
-        digest = sum(comparison.digest(self.slices[i], i) for i in self._uncompared if mine.flags[i] != FROZEN)
+        digest = 0
+        for i in self._uncompared:
+            digest += 0 if mine.flags[i] == FROZEN else comparison.digest(self.slices[i], i)
         if turn is not None:
             self._sample = self._sample or comparison.Sample(self.slices)
             digest += self._sample.digest(turn, mine.flags, FROZEN)
@@ -158,7 +160,8 @@ class Reducer:
         return values.added(self.slices[i], parts.local, scattered)
 
     def _terms(self, bucket: Bucket, mine: Survey, mean: bool, weights: np.ndarray | None) -> DenseTerms:
-        arrays, earlier = list(map(mine.offers.__getitem__, bucket.indices)), None
+        offers, earlier = mine.offers, None
+        arrays = offers.copy() if len(bucket.indices) == len(offers) else [offers[i] for i in bucket.indices]
         for k, i in enumerate(bucket.indices) if mine.unusual else ():
             if (parts := mine.unusual.get(i)) is not None:
                 term = self._term(i, parts, bucket.weighing, weights) if bucket.pending else parts.reduced

@@ -59,9 +59,10 @@ class Findings(NamedTuple):
 
 
 def combine(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...]:
-    a, b = Findings(*first), Findings(*second)
-    flags = a.flags if a.flags == b.flags else (np.frombuffer(a.flags, "u1") | np.frombuffer(b.flags, "u1")).tobytes()
-    return flags, a.axes | b.axes, a.samples + b.samples, a.fault or b.fault, a.digest + b.digest
+    flags, axes, samples, fault, digest = first
+    if flags != second[0]:
+        flags = (np.frombuffer(flags, np.uint8) | np.frombuffer(second[0], np.uint8)).tobytes()
+    return flags, axes | second[1], samples + second[2], fault or second[3], digest + second[4]
 
 
 def may_be_mixed(world_flags: bytes) -> bool:

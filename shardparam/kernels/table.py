@@ -68,3 +68,32 @@ class Table:
 
     def replace(self, i: int, array: np.ndarray) -> None:
         self.arrays[i], self.at[i] = array, address(array)
+
+
+@Kernel
+def _first_overlap(
+    like: Any, starts: np.ndarray, stops: np.ndarray, at: np.ndarray, nbytes: np.ndarray, first: int
+) -> int:
+    """`starts` is sorted and ends with a sentinel, and `stops` holds how far the spans up to each one reach."""
+    span = 0
+    for k in range(first, len(at)):
+        if (span and stops[span - 1] > at[k]) or (span < len(stops) and stops[span] <= at[k]):  # else the last serves
+            span = np.searchsorted(stops, at[k], "right")
+        if starts[span] < at[k] + nbytes[k]:
+            return k
+    return -1
+
+
+class Written:
+    """The memory that an operation writes while it still reads other arrays."""
+
+    def __init__(self, tables: list[Table]) -> None:
+        at = np.concatenate([np.zeros(0, _INT64), *(table.at for table in tables)])
+        stops = at + np.array([array.nbytes for table in tables for array in table.arrays], _INT64)
+        order = np.argsort(at)
+        self._starts = np.append(at[order], np.iinfo(_INT64).max)
+        self._stops = np.maximum.accumulate(stops[order])
+
+    def first_overlap(self, at: np.ndarray, nbytes: np.ndarray, first: int) -> int:
+        """Of the arrays that lie `at` these addresses, the first from `first` on that is written to, or -1."""
+        return _first_overlap(_INT64, self._starts, self._stops, at, nbytes, first)

@@ -85,11 +85,15 @@ class Placement(NamedTuple):
         return None
 
     def __str__(self) -> str:
-        shape = "of any shape" if self.layerwise and self.layout is None else self.shape
-        where = self.layout or ("no layout" if self.holder is None else f"on rank {self.holder}")
-        return (
-            f"{shape}, {where}{', layerwise' * self.layerwise}{f', partial_grad={self.partial}' * bool(self.partial)}"
-        )
+        return _describe(self)
+
+
+@functools.lru_cache(maxsize=1024)
+def _describe(placement: Placement) -> str:
+    shape, _, layout, layerwise, partial, holder, _ = placement
+    where = layout or ("no layout" if holder is None else f"on rank {holder}")
+    text = f"{'of any shape' if layerwise and layout is None else shape}, {where}{', layerwise' * layerwise}"
+    return f"{text}, partial_grad={partial}" if partial else text
 
 
 @functools.lru_cache(maxsize=4096)
@@ -119,3 +123,13 @@ def piece_edges(shape: Shape, dim: int, pieces: int) -> tuple[int, ...]:
     """Where an array's pieces along `dim` start if they are laid end to end, and where the last stops."""
     rest = math.prod(shape[:dim] + shape[dim + 1 :])
     return (0, *(cut(shape[dim], pieces, index).stop * rest for index in range(pieces)))
+
+
+def declared(shape: Shape, ranks: int, layout: Layout | None = None, layerwise: bool = False) -> Placement:
+    """A placement, of which parameters that are alike get the same one: a model may have many thousands."""
+    return _declared(shape, ranks, layout, layerwise, layout and layout.axis_names)
+
+
+@functools.lru_cache(maxsize=1024)
+def _declared(shape: Shape, ranks: int, layout: Layout | None, layerwise: bool, names: object) -> Placement:
+    return Placement(shape, ranks, layout, layerwise)

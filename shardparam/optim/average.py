@@ -4,7 +4,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
 import xxhash
@@ -17,7 +17,7 @@ from shardparam.comm.plan import Plan
 from shardparam.init.meta import initializer
 from shardparam.layout.placement import Placement
 from shardparam.optim.rule import hyperparameter
-from shardparam.optim.state import Need, State, bytes_on_fullest_rank, count_in, float_parameters
+from shardparam.optim.state import Need, State, bytes_on_fullest_rank, count_in, float_parameters, refuse_copy
 from shardparam.parameters.parameter_tuple import ParameterTuple, as_tuple
 from shardparam.parameters.stored_state import StoredState
 from shardparam.parameters.variable import Variable
@@ -50,8 +50,11 @@ class Average(ABC):
         needs = self._needs({p: p.slice.placement for p in parameters})
         self._state = State(self._members, needs, counted=False, uncut=self._frozen)
         self._counters = [self._state.counter(name) for name in self._COUNTERS]
-        self._planned_for: object = None
+        self._planned_at = -1
         self._is_applied = False
+
+    def __reduce__(self) -> NoReturn:
+        refuse_copy()
 
     @staticmethod
     @abstractmethod
@@ -95,7 +98,7 @@ class Average(ABC):
             raise RuntimeError("cannot step the average inside apply(), where the parameters are already the average")
         self._members.begin("average", use)
         self._counters[0].slice.check_use(Use.UPDATE, "go on from the average's")
-        if self._planned_for is not self._members.edition:
+        if self._planned_at != self._members.changes.places:
             from shardparam.optim.tasks import Locations
 
             self._state.check_placements()
@@ -105,7 +108,7 @@ class Average(ABC):
             for (ranks, dtype), indices in groups.items():
                 plan = Plan(self._members.world.among(ranks), dtype, [self._locations.edges(i)[1] for i in indices])
                 self._tasks.append(self._locations.task(plan, np.array(indices)))
-            self._planned_for = self._members.edition
+            self._planned_at = self._members.changes.places
         return self._tasks
 
     def step(self) -> None:
@@ -136,7 +139,7 @@ class Average(ABC):
                 before = [(slice, slice.values("average").copy(), slice.interim) for slice in slices]
                 self._write_averages(tasks)
                 for slice in slices:
-                    slice.interim = AVERAGED
+                    slice.set_interim(AVERAGED)
                 digests, self._is_applied = [_digest(slice.values("average")) for slice in slices], True
             yield
             for slice in (
@@ -151,7 +154,7 @@ class Average(ABC):
                 self._is_applied = False
                 for slice, values, interim in before:
                     np.copyto(slice.values("restore"), values)
-                    slice.interim = interim
+                    slice.set_interim(interim)
 
     def _agree_to_apply(self, use: Use) -> "list[Task]":
         tasks, keys, steps = self._begin(use), self._state.keys, count_in(self._counters[0])

@@ -14,7 +14,6 @@ from shardparam.layout.placement import Placement
 from shardparam.optim.fused import FusedRule
 from shardparam.optim.rule import Attributes, Recipes, Rule, declared_state, title
 from shardparam.optim.schedules import LearningRate, Rate
-from shardparam.optim.settings import Defaults
 from shardparam.optim.state import Need, State, bytes_on_fullest_rank, count_in, float_parameters
 from shardparam.parameters.parameter import Parameter
 from shardparam.parameters.parameter_tuple import ParameterTuple
@@ -57,7 +56,7 @@ class Part:
     def __init__(self, rule: Rule, rate: Rate) -> None:
         self.rule, self.rate, self._attributes = rule, LearningRate(rate), Attributes(rule)
         self.is_combined = False
-        self._planned_for: object = None
+        self._planned_at = -1
         self._details: tuple[tuple[object, ...], Details] | None = None
 
     def start(self, params: ParameterTuple) -> None:
@@ -90,28 +89,33 @@ class Part:
         return count_in(self._steps)
 
     def count_step(self) -> None:
-        self._steps.slice.materialize()[()] = self.steps + 1
+        steps = self._steps.slice
+        array = steps.materialize() if steps.array is None else steps.array
+        array[()] = array.item() + 1
 
     def prepare(self, clip: Clip | None) -> "Pipeline":
         """Check that a step can be made, and bring its plans and settings up to date. `clip` is the last default."""
         self.members.begin("step", Use.UPDATE)
         self._steps.slice.check_use(Use.UPDATE, "go on from the optimizer's")
-        if self._planned_for is not self.members.edition:
+        changes = self.members.changes
+        if self._planned_at != changes.places:
             from shardparam.optim.pipeline import Pipeline
 
             self.state.check_placements()
-            self._pipeline, self._planned_for = Pipeline(self.rule, self.state), self.members.edition
+            self._pipeline, self._planned_at = Pipeline(self.rule, self.state), changes.places
         if isinstance(self.rule, FusedRule):
             self.rule.kernel_arguments()
         penalty, decay = (None, self.weight_decay) if isinstance(self.weight_decay, float) else (self.weight_decay, 0.0)
-        self._pipeline.settings.refresh(Defaults(penalty, self.grad_clip or clip, decay, self.apply_decay_param_fun))
+        defaults = penalty, self.grad_clip or clip, decay, self.apply_decay_param_fun
+        self._pipeline.settings.refresh(defaults, changes.settings)
         return self._pipeline
 
     def begin(self, call: str, samples: Samples, steps: int) -> bool:
         """Collective over the world: agree on the gradients. Returns false if no rank had any samples."""
-        for i in (i for i in self._refusals if not self.gradients[i].frozen):
-            samples = samples._replace(fault=samples.fault or ValueError(self._refusals[i]))
-        key = (self.members.edition, self._pipeline.settings.details, self._attributes.text(), self.check_finite)
+        for i, refusal in self._refusals.items():
+            if not (samples.fault or self.gradients[i].frozen):
+                samples = samples._replace(fault=ValueError(refusal))
+        key = (self._planned_at, self._pipeline.settings.details, self._attributes.text(), self.check_finite)
         if self._details is None or self._details[0] != key:
             own = Details.of([f"the settings of {key[2]} and check_finite={self.check_finite}"])
             self._details = key, self.members.details + own + self._pipeline.settings.details

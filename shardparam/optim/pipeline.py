@@ -5,11 +5,10 @@ import weakref
 import numpy as np
 
 from shardparam.comm.group import Details
-from shardparam.gradients.buckets import Written
 from shardparam.gradients.gradient import Gradient
 from shardparam.gradients.reduction import Reducer, Schedule, Sums
 from shardparam.gradients.samples import Samples
-from shardparam.kernels.table import Expected, Table
+from shardparam.kernels.table import Expected, Table, Written
 from shardparam.optim import columns as c
 from shardparam.optim import kernels
 from shardparam.optim.fused import FusedRule
@@ -21,7 +20,7 @@ from shardparam.optim.updates import ByRuns, ByTensors, Fused
 
 
 class Pipeline:
-    """It lasts as long as the versions of the parameters' slices. A step calls its methods in the order given here."""
+    """It lasts until a parameter is moved or renamed. A step calls its methods in the order given here."""
 
     def __init__(self, rule: Rule, state: State) -> None:
         self._rule, self._state, self._sharer = rule, state, Sharer(state)

@@ -1,6 +1,7 @@
 """The table of each parameter's rate, penalties and clip. Changing any of them remakes a few columns, and no plan."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,8 @@ class Defaults(NamedTuple):
     decays: Callable[[str], bool] | None  # the names to which it applies
 
 
-class Choice(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Choice:
     """A value for each parameter, of which few differ: parameter `i` has `options[codes[i]]`."""
 
     options: list[Any]
@@ -46,14 +48,15 @@ class SettingsTable:
     def __init__(self, parameters: list[Parameter], keys: list[str]) -> None:
         self._parameters, self._keys = parameters, keys
         self.rows = np.ones((len(parameters), c.SETTINGS))
-        self._settings: list[Settings] | None = None
+        self._changes = -1
         self._defaults: Defaults | None = None
         self._policies: list[Any] | None = None  # the parameters' own regularizers and clips
 
-    def refresh(self, defaults: Defaults) -> None:
-        settings, before = [p.settings for p in self._parameters], self._defaults
-        if settings == self._settings and defaults == before:
+    def refresh(self, given: tuple[Any, ...], changes: int) -> None:
+        """`given` holds the `Defaults`, and `changes` counts those of the parameters' own settings."""
+        if changes == self._changes and given == self._defaults:
             return
+        settings, defaults, before = [p.settings for p in self._parameters], Defaults(*given), self._defaults
         rates, *policies, _ = zip(*settings) if settings else [()] * len(Settings._fields)
         self.rows[:, c.RATE] = rates
         if before is None or defaults.decays is not before.decays:
@@ -63,19 +66,19 @@ class SettingsTable:
             self._own = Choice.of(regularizers), Choice.of([needed and clip for needed, clip in zip(need_clip, clips)])
         if policies != self._policies or defaults != before:
             self._apply(defaults, *self._own)
-        self._settings, self._defaults, self._policies = settings, defaults, policies
+        self._changes, self._defaults, self._policies = changes, defaults, policies
         fixed = self.rows[:, : c.SCALE].tobytes() + self.clips.codes.tobytes() + repr(self.clips.options).encode()
         self.details = Details(xxhash.xxh3_64_intdigest(fixed), _describer(self._keys, self.rows, self.clips))
 
     def _apply(self, defaults: Defaults, regularizers: Choice, clips: Choice) -> None:
         """In `clips`, False stands for a parameter that is never clipped."""
-        regularizers = regularizers._replace(options=[own or defaults.regularizer for own in regularizers.options])
-        self.clips = clips._replace(options=[None if own is False else own or defaults.clip for own in clips.options])
+        regularizers = Choice([own or defaults.regularizer for own in regularizers.options], regularizers.codes)
+        self.clips = Choice([None if own is False else own or defaults.clip for own in clips.options], clips.codes)
         for column, kind in ((c.L1, L1Decay), (c.L2, L2Decay)):
             self.rows[:, column] = regularizers.column(lambda r, kind=kind: r.coeff if isinstance(r, kind) else 0)  # type: ignore[misc]
         self.rows[:, c.LOW] = self.clips.column(lambda k: k.min if isinstance(k, ClipGradByValue) else -np.inf)
         self.rows[:, c.HIGH] = self.clips.column(lambda k: k.max if isinstance(k, ClipGradByValue) else np.inf)
-        self.rows[:, c.DECAY], self.rows[:, c.SCALE] = self._decays * defaults.decay, 1.0
+        self.rows[:, c.DECAY] = self._decays * defaults.decay
 
 
 def _describer(keys: list[str], rows: np.ndarray, clips: Choice) -> Callable[[], Iterator[str]]:

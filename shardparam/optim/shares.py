@@ -11,9 +11,10 @@ from shardparam.base.addresses import address
 from shardparam.comm.exchange import Exchange, Visit
 from shardparam.comm.plan import Plan
 from shardparam.gradients import values
-from shardparam.gradients.buckets import Bucket, DenseTerms, Written
+from shardparam.gradients.buckets import Bucket, DenseTerms
 from shardparam.gradients.reduction import Sums
 from shardparam.gradients.sparse import SelectedRows
+from shardparam.kernels.table import Written
 from shardparam.optim import columns as c
 from shardparam.optim import kernels
 from shardparam.optim.state import State
@@ -73,7 +74,7 @@ class Shares:
 
 
 class Sharer:
-    """Turns a reduction's sums into shares, for slices whose versions stay as they are."""
+    """Turns a reduction's sums into shares, for slices that stay where they are."""
 
     def __init__(self, state: State) -> None:
         self._slices, self.locations = state.slices, Locations(state)

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Container, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
@@ -63,6 +63,10 @@ def bytes_on_fullest_rank(needs: list[Need], whole: bool) -> list[int]:
     return [need.nbytes * (need.placement.layerwise or holder == fullest) for need, holder in zip(needs, holders)]
 
 
+def refuse_copy() -> NoReturn:
+    raise TypeError("an optimizer cannot be copied or pickled; carry its state over with sp.save and sp.load")
+
+
 def float_parameters(members: Members) -> list[Parameter]:
     if not members.parameters:
         raise ValueError("the optimizer was given no parameters")
@@ -78,7 +82,6 @@ class State:
     def __init__(
         self, members: Members, needs: list[Need], counted: bool, whole: bool = False, uncut: Container[int] = ()
     ) -> None:
-        members.refresh()
         keys = {v: key for key, v in members.by_key.items()}
         self.parameters, self.needs = float_parameters(members), needs
         self.keys = [keys[p] for p in self.parameters]
@@ -87,9 +90,6 @@ class State:
         self._counted, self._model = counted, members.parameters[0]
         self._made: dict[int, dict[str, Parameter]] = {}
         self._recipes: dict[Variable, MetaTensor] = {}  # of all that was made, counters too
-
-    def __reduce__(self) -> Any:
-        raise TypeError("an optimizer cannot be copied or pickled; carry its state over with sp.save and sp.load")
 
     def check_placements(self) -> None:
         for slice, need in zip(self.slices, self.needs):
@@ -149,7 +149,7 @@ class State:
 
     def tear(self, interim: Interim) -> None:
         for clone in self._recipes:
-            clone.slice.interim = interim if clone.is_init else None
+            clone.slice.set_interim(interim if clone.is_init else None)
 
 
 def _untrained(clone: Parameter) -> Parameter:
@@ -159,4 +159,4 @@ def _untrained(clone: Parameter) -> Parameter:
 
 def count_in(counter: Parameter) -> int:
     array = counter.slice.array
-    return 0 if array is None else int(array)
+    return 0 if array is None else array.item()

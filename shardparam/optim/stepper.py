@@ -10,6 +10,7 @@ from shardparam.layout.placement import Placement
 from shardparam.optim.clipping import Norms
 from shardparam.optim.fused import FusedRule
 from shardparam.optim.part import Part, state_bytes
+from shardparam.optim.state import refuse_copy
 from shardparam.parameters.parameter_tuple import ParameterTuple
 from shardparam.parameters.policies import Clip
 from shardparam.parameters.stored_state import StoredState
@@ -34,6 +35,9 @@ class Stepper:
         self._has_python_rules = not all(isinstance(part.rule, FusedRule) for part in parts)
         self._pipelines: list[Pipeline] = []
         self._norms_key: list[object] = []
+
+    def __reduce__(self) -> NoReturn:
+        refuse_copy()
 
     @property
     def steps(self) -> int:
@@ -97,16 +101,20 @@ class Stepper:
     def _prepare(self) -> None:
         pipelines = [part.prepare(self.grad_clip) for part in self.parts]
         if pipelines != self._pipelines:
-            from shardparam.gradients.buckets import Written
+            from shardparam.kernels.table import Written
 
             self._written: Written = Written([pipeline.data for pipeline in pipelines])
             self._layerwise = np.array([slice.placement.layerwise for slice in self._slices], bool)
             self._pipelines, self._norms_key = pipelines, []
         clips = [pipeline.settings.clips for pipeline in pipelines]
         check_finite = any([part.check_finite for part in self.parts])  # noqa: C419 (a list is faster)
-        if [check_finite, *map(id, clips)] != self._norms_key[1:]:
-            self._norms = Norms(self._slices, self._layerwise, clips, self.grad_clip, check_finite)
-            self._norms_key = [clips, check_finite, *map(id, clips)]  # which keeps the clips, and so their ids
+        if (key := [check_finite, *clips]) != self._norms_key:
+            self._norms, self._norms_key = (
+                Norms(self._slices, self._layerwise, clips, self.grad_clip, check_finite),
+                key,
+            )
+            for pipeline in pipelines:
+                pipeline.scale(1.0)
 
     def _step(self, weight: float | None) -> None:
         samples, rates, has_samples = self._accumulator.samples(weight), [], True
@@ -142,29 +150,28 @@ class Stepper:
                     part.count_step()
                 return
         except BaseException as error:
-            self._tear(error, values=True)
+            self._tear(error)
             raise
-        failure, changed_values, changed_state = outcome
-        if changed_state:
-            self._tear(failure, changed_values)
+        failure, has_changed = outcome
+        if has_changed:
+            self._tear(failure)
         else:
             for pipeline in self._pipelines:
                 pipeline.count(-1)
         raise failure
 
-    def _agree_on_outcome(self) -> tuple[Exception, bool, bool] | None:
-        """Collective over the world: if a rule has failed, its error, and whether any values or state have changed."""
+    def _agree_on_outcome(self) -> tuple[Exception, bool] | None:
+        """Collective over the world: if a rule has failed, its error, and whether anything has changed."""
         updaters = [pipeline.updater for pipeline in self._pipelines]
         mine = next((updater.failure for updater in updaters if updater.failure), None)
-        changed = any(u.changed_values for u in updaters), any(u.changed_state for u in updaters)
-        first, values, state = self._world.agree(
-            "the end of a step", (mine, *changed), lambda a, b: tuple(x or y for x, y in zip(a, b))
+        first, has_changed = self._world.agree(
+            "the end of a step", (mine, any(u.has_changed for u in updaters)), lambda a, b: (a[0] or b[0], a[1] or b[1])
         )
-        return (mine or first, values, state) if first else None
+        return (mine or first, has_changed) if first else None
 
-    def _tear(self, error: BaseException, values: bool) -> None:
+    def _tear(self, error: BaseException) -> None:
         interim = torn_by("a step", error)
-        for slice in self._slices if values else ():
-            slice.interim = interim
+        for slice in self._slices:
+            slice.set_interim(interim)
         for part in self.parts:
             part.tear_state(interim)

@@ -29,7 +29,7 @@ class Task:
 
 
 class Locations:
-    """Where the parameters and this rank's shares of their state lie, while the slices' versions stay as they are.
+    """Where the parameters and this rank's shares of their state lie, while the slices stay where they are.
 
     It keeps those arrays alive, so it must outlive its tasks.
     """

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardparam.base import allocation
-from shardparam.base.addresses import address, dense
+from shardparam.base.addresses import address
 from shardparam.base.dtypes import widened
 from shardparam.comm.exchange import Visit
 from shardparam.comm.views import move
@@ -24,20 +24,21 @@ from shardparam.optim.state import State
 from shardparam.optim.tasks import Task
 
 _BYTE = np.dtype(np.uint8)
-_WAVE_ELEMENTS = 1 << 20  # a rank takes whole tensors until it has this many elements, and then updates them
+_ADJUSTMENTS, _NONE = [c.L1, c.L2, c.LOW, c.HIGH, c.SCALE], [0, 0, -np.inf, np.inf, 1]  # of a gradient
+_WAVE_ELEMENTS = 1 << 20  # a rank takes up to so many elements of smaller whole tensors at a time
 
 
 class Updater(ABC):
-    """After a run, `failure` is what the rule did wrong, and the flags say how far that may have got."""
+    """After a run, `failure` is what the rule did wrong, and `has_changed` whether any value or state has."""
 
     def __init__(self, rule: Rule, state: State, sharer: Sharer) -> None:
         self._rule, self._state, self._sharer = rule, state, sharer
         self.failure: Exception | None = None
-        self.changed_values = self.changed_state = False
+        self.has_changed = False
 
     def run(self, gradients: list[Shares], settings: np.ndarray, rate: float) -> None:
         """Collective over the world. It runs to its end even if the rule fails, so that no rank is left waiting."""
-        self.failure, self.changed_values, self.changed_state = None, False, False
+        self.failure, self.has_changed = None, False
         self._run(gradients, settings, rate)
 
     @abstractmethod
@@ -72,7 +73,7 @@ class Fused(Updater):
 
     def _run(self, gradients: list[Shares], settings: np.ndarray, rate: float) -> None:
         arguments = (settings, rate, *self._rule.kernel_arguments())
-        self.changed_values = self.changed_state = bool(gradients)
+        self.has_changed = bool(gradients)
         for shares in gradients:
             shares.update(functools.partial(self._visitor, shares.task, arguments), on_threads=True)
 
@@ -112,7 +113,7 @@ class ByRuns(Updater):
             arrays = {slot: array[run] for slot, array in state.items()}
             if not self._call(i, data[run], grad[run], arrays, rate * settings.item(i, c.RATE), _step(settings, i)):
                 return
-        self.changed_values = self.changed_state = True
+        self.has_changed = True
         kernels.commit(dtype, *span, address(data))
         self._copy_state(span, state, back=True)
 
@@ -151,12 +152,12 @@ class ByTensors(Updater):
             self._sharer.hold(shares)
             mine.update({i: shares.share(k) for k, i in enumerate(shares.task.owners.tolist())})
         slices, queues = self._state.slices, defaultdict(list)
-        for i in sorted(mine, key=lambda i: (math.prod(slices[i].placement.shape), i)):
+        for i in sorted(mine, key=lambda i: (self._size(i), i)):
             if slices[i].placement.layerwise or slices[i].world.size == 1:
-                self._update(i, slices[i].values("update"), mine[i], settings, rate)
+                self._update(i, slices[i].values("update"), mine[i].copy(), settings, rate)
             else:
                 queues[self._holder(i)].append(i)
-        while wave := [i for holder in sorted(queues) for i in self._next_of(queues[holder])]:
+        while wave := self._next_wave([queues[holder] for holder in sorted(queues)]):
             wholes = self._fetch(wave, mine)
             for i, (values, gradient) in wholes.items():
                 self._update(i, values, gradient, settings, rate)
@@ -166,11 +167,19 @@ class ByTensors(Updater):
         assert self._state.holders
         return self._state.holders[i]
 
-    def _next_of(self, queue: list[int]) -> Iterator[int]:
-        elements = 0
-        while queue and elements < _WAVE_ELEMENTS:
-            elements += math.prod(self._state.slices[queue[-1]].placement.shape)
-            yield queue.pop()
+    def _next_wave(self, queues: list[list[int]]) -> list[int]:
+        """From the end of each rank's queue, about as many elements as the largest tensor that is left has."""
+        wave: list[int] = []
+        limit = max([_WAVE_ELEMENTS, *(self._size(queue[-1]) for queue in queues if queue)])
+        for queue in queues:
+            elements = 0
+            while queue and elements + self._size(queue[-1]) <= limit:
+                elements += self._size(queue[-1])
+                wave.append(queue.pop())
+        return wave
+
+    def _size(self, i: int) -> int:
+        return math.prod(self._state.slices[i].placement.shape)
 
     def _fetch(self, wave: list[int], mine: dict[int, np.ndarray]) -> dict[int, tuple[np.ndarray, np.ndarray]]:
         """Collective over the world: the whole values and gradients of this rank's tensors."""
@@ -201,17 +210,21 @@ class ByTensors(Updater):
         move(world, sends, receives)
 
     def _update(self, i: int, values: np.ndarray, gradient: np.ndarray, settings: np.ndarray, rate: float) -> None:
+        """`gradient` is for this call alone."""
         if self.failure or not values.size:
             return
-        clones, gradient = self._state.of(i), dense(gradient)
-        recipes = self._state.needs[i].recipes
+        clones, recipes = self._state.of(i), self._state.needs[i].recipes
         state = {slot: clones[slot].slice.materialize().reshape(recipe.shape) for slot, recipe in recipes.items()}
-        master = state.pop("master", None)
+        master, gradient = state.pop("master", None), gradient.reshape(values.shape)
+        rate, step = rate * settings.item(i, c.RATE), _step(settings, i)
+        self.has_changed = True
+        if master is None and settings[i, _ADJUSTMENTS].tolist() == _NONE:
+            self._call(i, values.view(), gradient, state, rate, step)
+            return
         segment = np.array([[values.size, i, address(values), 0 if master is None else address(master)]], np.int64)
         data, grad = (allocation.empty(values.shape, widened(values.dtype)) for _ in range(2))
-        at = np.array([address(gradient)], np.int64)
-        kernels.stage(values.dtype, 0, 1, segment, at, settings, address(data), address(grad))
-        self.changed_state = True
-        if self._call(i, data.view(), grad, state, rate * settings.item(i, c.RATE), _step(settings, i)):
-            self.changed_values = True
+        kernels.stage(
+            values.dtype, 0, 1, segment, np.array([address(gradient)]), settings, address(data), address(grad)
+        )
+        if self._call(i, data.view(), grad, state, rate, step):
             kernels.commit(values.dtype, 0, 1, segment, address(data))

@@ -19,7 +19,7 @@ from shardparam.layout.layout import ranks_along
 from shardparam.parameters.members import Members
 from shardparam.parameters.parameter import Parameter
 from shardparam.parameters.variable import Variable
-from shardparam.slices.interim import GATHERED, Use
+from shardparam.slices.interim import GATHERED, Interim, Use
 from shardparam.slices.slice import Slice
 
 
@@ -43,7 +43,7 @@ def _stand_in(slice: Slice, name: str) -> Slice:
     except ValueError as error:
         raise ValueError(f"cannot gather {slice.name!r} along {name!r}: {error}") from None
     inside = slice.twin(slice.name, read_only(slice.values("gather")))
-    inside.interim, inside.compared = GATHERED, slice.compared
+    inside.interim, inside.compared, inside.stands_in_for = GATHERED, slice.compared, slice
     if whole:
         inside.place(whole, None)
         inside.compared = True  # its copies are made from the same pieces
@@ -58,6 +58,7 @@ class _Gathering:
         variables = [v for v in members.variables if not v.slice.placement.layerwise]
         self._group = members.world.among(self._ranks_along([v.slice for v in variables]))
         self._swaps = [_Swap(v, v.slice, _stand_in(v.slice, name)) for v in variables]
+        self._interims: list[Interim | None] = []  # those that the slices had on entry
         self._parameters = [v for v in variables if isinstance(v, Parameter)]
         self._gradients = [p.gradient for p in self._parameters]
         inside = [swap.inside for swap in self._swaps if isinstance(swap.variable, Parameter)]
@@ -80,6 +81,7 @@ class _Gathering:
 
     def enter(self, call: str) -> list[Gradient]:
         """Collective over the world: put the stand-ins in place, and return their gradients."""
+        self._interims = [swap.outside.interim for swap in self._swaps]
         self._world.agree(call, details=self._details)
         sends, receives, size = [], [], self._group.size
         for _, outside, inside in self._swaps:
@@ -89,8 +91,9 @@ class _Gathering:
                 receives += [(j, piece_of(whole, cut.dim, size, j)) for j in range(size)]
                 inside.array = read_only(whole)
         move(self._group, sends, receives)
-        for variable, _, inside in self._swaps:
+        for variable, outside, inside in self._swaps:
             variable.slice = inside
+            outside.set_interim(GATHERED)
         for p, outer in zip(self._parameters, self._gradients):
             p.gradient = ArrayGradient(p.slice)
             p.gradient.frozen = outer.frozen
@@ -101,8 +104,9 @@ class _Gathering:
             if p.gradient.frozen != outer.frozen:
                 outer.frozen = p.gradient.frozen
             p.gradient = outer
-        for variable, outside, inside in self._swaps:
+        for (variable, outside, inside), interim in zip(self._swaps, self._interims):
             variable.slice = outside
+            outside.set_interim(interim)
             if inside.placement.undone:
                 inside.array = None
 
@@ -126,9 +130,9 @@ class _Gathering:
 def gathered(members: Members, axis: str, weight: float | None) -> Iterator[None]:
     """Collective over the world, on entry and on exit."""
     weight, operation = check_weight(weight), members.world.operation
-    for v in members.variables:
-        if v.slice.interim is GATHERED:
-            raise RuntimeError(f"{v.name!r} is already inside a `gathered` block; blocks may not share a parameter")
+    for slice in members.slices:
+        if slice.interim is GATHERED:
+            raise RuntimeError(f"{slice.name!r} is already inside a `gathered` block; blocks may not share a parameter")
     members.begin_on_values("gather", Use.READ)
     plan = members.kept(("gathered", axis), lambda: _Gathering(members, axis))
     if loop := plan.running_loop():

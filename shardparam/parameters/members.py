@@ -10,6 +10,7 @@ from shardparam.parameters.parameter import Parameter
 from shardparam.parameters.variable import Variable
 from shardparam.runtime.world import world
 from shardparam.slices.interim import Use
+from shardparam.slices.slice import Changes
 
 Kept = TypeVar("Kept")
 
@@ -30,26 +31,9 @@ def _by_key(variables: list[Variable]) -> dict[str, Variable]:
     return index
 
 
-class NameIndex:
-    """Finds a variable in constant time, whatever is edited between two searches."""
-
-    def __init__(self, variables: list[Variable]) -> None:
-        self._variables, self._by_key, self._is_watching = variables, _by_key(variables), False
-
-    def find(self, key: str) -> Variable | None:
-        found = self._by_key.get(key)
-        if not (self._is_watching or (found and found.slice.name == key and found.slice.is_named)):
-            self._by_key, self._is_watching = _by_key(self._variables), True
-            for variable in self._variables:  # only now, since most tuples are never asked for a name that they lack
-                variable.slice.watch_name(self)
-        return self._by_key.get(key)
-
-    def outdate(self) -> None:
-        self._is_watching = False
-
-
 class Members:
     def __init__(self, items: Iterable[Any]) -> None:
+        self.changes = Changes()
         self.variables: list[Variable] = list({id(item): item for item in items}.values())
         for item in self.variables:
             if not isinstance(item, Variable):
@@ -65,42 +49,51 @@ class Members:
                     f"{self.variables[0].name!r} and {item.name!r} were made in different worlds; "
                     "keep a ParameterTuple for each, and make them inside the function that each rank runs"
                 )
-        self.names = NameIndex(self.variables)
-        self.edition = object()  # a new one whenever plans are outdated, for those who keep their own
-        self._followers = [item.slice.follow for item in self.variables if item.slice.follow]
-        self._versions: list[object] = []
+        self.slices = [item.slice.stands_in_for or item.slice for item in self.variables]
+        self.changes.watch(self.slices)
+        self._followers = [slice.follow for slice in self.slices if slice.follow]
+        self._by_key, self._names = _by_key(self.variables), 0
         self._kept: dict[Hashable, Any] = {}
+        self._places, self._interims = 0, -1  # the counts of changes at which the plans, and no interim, were found
+
+    def __del__(self) -> None:
+        self.changes.is_wanted = False
 
     def begin(self, action: str, use: Use) -> None:
-        """What every operation on the members' values starts with: refuse it if need be, and drop outdated plans."""
+        """What every operation on the members' values starts with: catch up with PyTorch, and refuse it if need be."""
         for follow in self._followers:
             follow()
-        if [v.slice.interim or v.slice.version for v in self.variables] != self._versions:
-            for variable in self.variables:
-                variable.slice.check_use(use, action)
-            self.refresh()
-
-    def refresh(self) -> None:
-        versions = [v.slice.version for v in self.variables]
-        if versions != self._versions:
-            self._versions, self._kept, self.edition = versions, {}, object()
+        if self._interims != self.changes.interims:
+            unsettled = [slice for slice in self.slices if slice.interim]
+            for slice in unsettled:
+                slice.check_use(use, action)
+            self._interims = -1 if unsettled else self.changes.interims
 
     def kept(self, key: Hashable, build: Callable[[], Kept]) -> Kept:
-        """What `build` returned, unless `begin` or `refresh` has found a variable changed since."""
+        """What `build` returned, unless a member's placement, memory or name has changed since."""
+        if self._places != self.changes.places:
+            self._places, self._kept = self.changes.places, {}
         if key not in self._kept:
             self._kept[key] = build()
         return self._kept[key]
 
     @property
     def by_key(self) -> dict[str, Variable]:
-        return self.kept("keys", lambda: _by_key(self.variables))
+        if self._names != self.changes.names:
+            self._by_key, self._names = _by_key(self.variables), self.changes.names
+        return self._by_key
+
+    def find(self, key: str) -> Variable | None:
+        """Renaming one member after another, each found by its name, makes no new index."""
+        found = self._by_key.get(key)
+        return found if found and found.slice.is_named and found.slice.name == key else self.by_key.get(key)
 
     @property
     def details(self) -> Details:
-        lines = (f"{key!r} {v.slice.declaration}" for key, v in self.by_key.items())
+        lines = (f"{key!r} {slice.declaration}" for key, slice in zip(self.by_key, self.slices))
         return self.kept("details", lambda: Details.of(lines))
 
     def begin_on_values(self, action: str, use: Use) -> None:
         """`begin`, for an operation that needs them all in memory."""
         self.begin(action, use)
-        self.kept("in memory", lambda: [v.slice.values(action) is None for v in self.variables])
+        self.kept("in memory", lambda: [slice.values(action) is None for slice in self.slices])

@@ -25,7 +25,7 @@ def _check_axes(value: Any, what: str) -> tuple[str, ...]:
 
 
 class Settings(NamedTuple):
-    """What a parameter asks of its optimizer. A change makes a new one, which is how optimizers notice it."""
+    """What a parameter asks of its optimizer."""
 
     learning_rate: float = 1.0
     regularizer: Regularizer | None = None
@@ -52,6 +52,8 @@ def _setting(name: str) -> Any:
         settings = list(self.settings)
         settings[index] = check(value, f"{name} of {self.slice.name!r}")
         self.settings = Settings._make(settings)
+        for changes in (self.slice.stands_in_for or self.slice).watchers:
+            changes.settings += 1
 
     return property(lambda self: self.settings[index], set_it)
 
@@ -87,6 +89,7 @@ class Parameter(Variable):
     `default_input` is a `MetaTensor`, or the global array or a number, which is copied.
     """
 
+    __slots__ = ("gradient",)
     gradient: Gradient
     settings = _DEFAULTS
     persistable = True
@@ -209,7 +212,7 @@ class Parameter(Variable):
 
     def _moved_to(self, layout: Layout | None) -> Placement:
         new = super()._moved_to(layout)
-        if layout != self.layout and not self.gradient.parts().is_empty:
+        if layout != self.layout and self.grad is not None:
             raise ValueError(f"cannot move {self.name!r} to {layout} while it has a gradient; step or zero_grad first")
         self._check_partial(new)
         return new

@@ -38,16 +38,15 @@ class ParameterTuple(tuple[Any, ...]):
     def __getitem__(self, key: Any) -> Any:
         if not isinstance(key, str):
             return type(self)(super().__getitem__(key)) if isinstance(key, slice) else super().__getitem__(key)
-        if (found := self.members.names.find(key)) is None:
+        if (found := self.members.find(key)) is None:
             import difflib
 
-            self.members.refresh()
             close = difflib.get_close_matches(key, self.members.by_key, 1)
             raise KeyError(f"no parameter is named {key!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
         return found
 
     def __contains__(self, item: object) -> bool:
-        return self.members.names.find(item) is not None if isinstance(item, str) else super().__contains__(item)
+        return self.members.find(item) is not None if isinstance(item, str) else super().__contains__(item)
 
     def __add__(self, other: Iterable[Any]) -> Self:
         return type(self)([*self, *other])
@@ -58,7 +57,6 @@ class ParameterTuple(tuple[Any, ...]):
     def select(self, which: str | Callable[[Any], Any]) -> Self:
         """The members whose names match a pattern such as `"*.bias"`, or for which a function of the member is true."""
         if isinstance(which, str):
-            self.members.refresh()
             return type(self)(v for key, v in self.members.by_key.items() if fnmatch.fnmatchcase(key, which))
         if not callable(which):
             raise WrongTypeError(f"select takes a pattern of names or a function of a parameter, not {which!r}")
@@ -83,8 +81,7 @@ class ParameterTuple(tuple[Any, ...]):
         members = self.members
         with members.world.operation:
             members.begin_on_values("check the replicas of", Use.READ)
-            slices = (v.slice for v in members.variables)
-            comparison.compare(members.world, slices, "check_replicas()", members.details)
+            comparison.compare(members.world, members.slices, "check_replicas()", members.details)
 
     def all_reduce_grads(self, mean: bool = True, weight: float | None = None) -> None:
         """Collective over the world: reduce each gradient over its parameter's replicas, and leave it in `grad`.

@@ -94,7 +94,7 @@ def _agree_on_starts(members: Members, slices: list[Slice], states: list[int]) -
 def initialize(members: Members) -> None:
     """Collective over the world: materialize everything, from rank 0's streams and arrays."""
     members.begin("initialize", Use.READ)
-    slices = [v.slice for v in members.variables]
+    slices = members.slices
     found = _agree_on_starts(members, slices, list(map(_state, slices)))
     _scatter(members, [slices[i] for i in np.flatnonzero(found.first == _WHOLE)])
     derived = []
@@ -148,4 +148,4 @@ def broadcast(members: Members) -> None:
     """Collective over the world: copy each slice from its lowest replica to the others."""
     members.begin_on_values("broadcast", Use.UPDATE)
     members.world.agree("broadcast()", details=members.details)
-    _broadcast(members.kept("broadcast", lambda: _broadcast_plans([v.slice for v in members.variables])))
+    _broadcast(members.kept("broadcast", lambda: _broadcast_plans(members.slices)))

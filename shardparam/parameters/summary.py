@@ -43,7 +43,6 @@ def _state_bytes(optimizer: Any, trained: dict[Variable, Placement]) -> dict[Var
 
 
 def summarize(members: Members, optimizer: Any) -> Summary:
-    members.refresh()
     ranks = max((v.layout.size for v in members.variables if v.layout), default=members.world.size)
     placements = {v: v.slice.placement._replace(ranks=ranks) for v in members.variables}
     trained = {v: placement for v, placement in placements.items() if v.requires_grad and v.dtype in FLOATS}

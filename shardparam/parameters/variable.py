@@ -17,7 +17,7 @@ from shardparam.init.meta import MetaTensor, initializer
 from shardparam.init.streams import next_stream
 from shardparam.layout.boxes import Box, Shape, part
 from shardparam.layout.layout import Layout
-from shardparam.layout.placement import Placement
+from shardparam.layout.placement import Placement, declared
 from shardparam.parameters.names import check_name, check_prefix
 from shardparam.runtime.world import world
 from shardparam.slices import reshard
@@ -49,7 +49,7 @@ def _arithmetic(op: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
 def new_slice(name: str | None, unnamed: str, dtype: np.dtype) -> Slice:
     """One that has the next stream of its name, and is yet to be given its value."""
     ranks = world()
-    slice = Slice(name or unnamed, ranks, next_stream(name or unnamed), dtype, Placement((), ranks.size))
+    slice = Slice(name or unnamed, ranks, next_stream(name or unnamed), dtype, declared((), ranks.size))
     if name is None:
         slice.is_named = False
     return slice
@@ -58,6 +58,7 @@ def new_slice(name: str | None, unnamed: str, dtype: np.dtype) -> Slice:
 class Variable:
     """A value that is not trained: an array, a `MetaTensor`, `SelectedRows`, or nothing yet."""
 
+    __slots__ = ("__dict__", "__weakref__", "slice")
     slice: Slice
     _UNNAMED = "Variable"
     _stop_gradient: bool | None = None
@@ -338,6 +339,6 @@ class Variable:
             index, here.clones = here.clones, here.clones + 1
             self._clone_indices = self._clone_indices or []
             self._clone_indices.append(index)
-        own = {"slice": slice, "_rows": copy.deepcopy(self._rows), "_cloned_index": index, "_clone_indices": None}
-        vars(twin).update(vars(self), **own)
+        vars(twin).update(vars(self), _rows=copy.deepcopy(self._rows), _cloned_index=index, _clone_indices=None)
+        twin.slice = slice
         return twin

@@ -1,9 +1,8 @@
 """`Slice`: one rank's part of a global array, as a recipe or in memory."""
 
 import dataclasses
-import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -17,35 +16,50 @@ from shardparam.init.meta import MetaTensor
 from shardparam.init.streams import Stream, mix, stream_key
 from shardparam.layout.boxes import Box, Shape, part, shape_of
 from shardparam.layout.layout import Layout, as_layout
-from shardparam.layout.placement import Placement
+from shardparam.layout.placement import Placement, declared
 from shardparam.slices.interim import Interim, Use
 
 
-class NameWatcher(Protocol):
-    def outdate(self) -> None: ...
+class Changes:
+    """Counts the changes to the slices of one tuple, so that an edit outdates only the plans that use its slice."""
+
+    __slots__ = ("interims", "is_wanted", "names", "places", "settings")
+
+    def __init__(self) -> None:
+        self.places = 0  # in placement, memory or name, on which plans depend
+        self.names = self.interims = 0
+        self.settings = 0  # in what their parameters ask of an optimizer
+        self.is_wanted = True
+
+    def watch(self, slices: "list[Slice]") -> None:
+        alone = (self,)
+        for slice in slices:
+            slice.watchers = (*(w for w in slice.watchers if w.is_wanted), self) if slice.watchers else alone
 
 
 class Slice:
-    # A plan that holds this slice's address, or depends on its name or placement, keeps its version. Each such change
-    # brings a new one, so it outdates only the plans that use the slice.
-    version: object = None
-    recipe: MetaTensor | None = None  # a light one outlives `materialize`, for `preview`
-    array: np.ndarray | None = None
-    interim: Interim | None = None
-    is_empty = False  # it has been given no value, so its shape is open
-    is_named = True
-    placed = False  # `init_data` has fixed the layout
-    synced = False  # a tuple has made the replicas agree
-    compared = False  # a reduction has checked that they do
-    source = ""  # the save that its values came from, if they did
-    fixed_by = ""  # why it cannot be moved, if it cannot
-    follow: Callable[[], None] | None = None  # catches up with another library that uses the same memory
-    _box: Box | None = None
-    _watchers: "weakref.WeakSet[NameWatcher] | None" = None
+    # A step visits thousands of these, and slots keep each in a few cache lines.
+    __slots__ = (
+        "_box", "array", "compared", "dtype", "fixed_by", "follow", "home", "interim", "is_empty", "is_named", "name",
+        "placed", "placement", "recipe", "source", "stands_in_for", "stream", "synced", "watchers", "world",
+    )  # fmt: skip
 
     def __init__(self, name: str, world: Communicator, stream: Stream, dtype: np.dtype, placement: Placement) -> None:
-        self.name, self.world, self.home = name, world, world.transport.home
+        self.name, self.is_named, self.world, self.home = name, True, world, world.transport.home
         self.stream, self.dtype, self.placement = stream, dtype, placement
+        self.recipe: MetaTensor | None = None  # a light one outlives `materialize`, for `preview`
+        self.array: np.ndarray | None = None
+        self.interim: Interim | None = None
+        self.is_empty = False  # it has been given no value, so its shape is open
+        self.placed = False  # `init_data` has fixed the layout
+        self.synced = False  # a tuple has made the replicas agree
+        self.compared = False  # a reduction has checked that they do
+        self.source = ""  # the save that its values came from, if they did
+        self.fixed_by = ""  # why it cannot be moved, if it cannot
+        self.follow: Callable[[], None] | None = None  # catches up with another library that uses the same memory
+        self.stands_in_for: Slice | None = None  # inside `gathered`
+        self.watchers: tuple[Changes, ...] = ()
+        self._box: Box | None = None
 
     def declare(self, value: Any, layout: Any) -> None:
         """Take the dtype and shape of a `MetaTensor`, or of a global array or a number, which is copied."""
@@ -63,7 +77,7 @@ class Slice:
                 self.recipe = MetaTensor(FromArray(array), shape, array.dtype)
         chosen = None if layout is None else self.checked_layout(layout, shape=shape)
         self.is_empty = False
-        self.place(Placement(shape, self.world.size, chosen, self.placement.layerwise), self.array)
+        self.place(declared(shape, self.world.size, chosen, self.placement.layerwise), self.array)
 
     def _global_array(self, value: Any) -> np.ndarray:
         if value is None or isinstance(value, bool | str | Initializer):
@@ -75,7 +89,7 @@ class Slice:
     def twin(self, name: str, array: np.ndarray | None) -> "Slice":
         """Another slice with the same placement, recipe and stream."""
         twin = Slice(name, self.world, self.stream, self.dtype, self.placement)
-        twin.recipe, twin.array, twin.source, twin.version = self.recipe, array, self.source, object()
+        twin.recipe, twin.array, twin.source = self.recipe, array, self.source
         twin.is_empty, twin.is_named, twin.placed, twin.synced = self.is_empty, self.is_named, self.placed, self.synced
         return twin
 
@@ -120,16 +134,14 @@ class Slice:
         return type(error)(f"cannot split {self.name!r} {shape}: {error}")
 
     def place(self, placement: Placement, array: np.ndarray | None) -> None:
-        self.placement, self.array, self._box, self.version = placement, array, None, object()
+        self.placement, self.array, self._box = placement, array, None
+        for changes in self.watchers:
+            changes.places += 1
 
     def rename(self, name: str, is_named: bool) -> None:
-        self.name, self.is_named, self.version = name, is_named, object()
-        for watcher in self._watchers or ():
-            watcher.outdate()
-
-    def watch_name(self, watcher: NameWatcher) -> None:
-        self._watchers = self._watchers or weakref.WeakSet()
-        self._watchers.add(watcher)
+        self.name, self.is_named = name, is_named
+        for changes in self.watchers:
+            changes.places, changes.names = changes.places + 1, changes.names + 1
 
     # Whether it may be used
 
@@ -140,6 +152,12 @@ class Slice:
     def check_use(self, use: Use, action: str) -> None:
         if self.interim:
             self.interim.check(use, action, self.name)
+
+    def set_interim(self, interim: Interim | None) -> None:
+        if interim is not self.interim:
+            self.interim = interim
+            for changes in self.watchers:
+                changes.interims += 1
 
     def check_movable(self) -> None:
         if self.fixed_by:
@@ -163,7 +181,9 @@ class Slice:
     def adopt(self, array: np.ndarray) -> None:
         """Take memory of the right shape and dtype as the values."""
         if array is not self.array:
-            self.array, self.version = array, object()
+            self.array = array
+            for changes in self.watchers:
+                changes.places += 1
         self.placed = True
         if self.recipe and not self.recipe.init.light:
             self.source, self.recipe = self.recipe.init.source, None
@@ -183,7 +203,8 @@ class Slice:
                 self.adopt(allocation.copied(values, self.dtype))
             else:
                 np.copyto(self.values("change"), values, casting="unsafe")
-            self.interim, self.source = None, ""
+            self.source = ""
+            self.set_interim(None)
 
     def assign(self, value: Any) -> None:
         if value is self.array:

@@ -29,7 +29,8 @@ class TorchGradient(Gradient):
     """PyTorch keeps one tensor and adds to it. That is the reduced part until it changes, and else the local one."""
 
     def __init__(self, slice: Slice, tensor: Any) -> None:
-        self.slice, self._tensor = slice, tensor
+        super().__init__(slice)
+        self._tensor = tensor
         self._seen: tuple[weakref.ref[Any], int] | None = None  # the tensor's gradient and its version, when last seen
         self._is_reduced = self._holds_reduced = False
         self._edits = 0

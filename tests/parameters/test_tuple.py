@@ -109,4 +109,4 @@ def test_names_are_found_after_renames_without_a_new_index_for_each_edit(monkeyp
         assert f"q{i}" not in params
     for i in range(1, 50):
         params[f"p{i}"].name = f"q{i}"
-    assert "p7" not in params and params["q7"] is params[7] and params["Parameter"] is params[0] and len(built) == 2
+    assert "p7" not in params and params["q7"] is params[7] and params["Parameter"] is params[0] and len(built) == 1

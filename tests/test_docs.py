@@ -41,7 +41,8 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for file, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
             assert (page.parent / file).exists(), (page, file)
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / file).read_text().lower()
+            headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.M) if anchor else []
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
 def test_every_public_name_is_in_the_api_page():

@@ -3,6 +3,9 @@
 PYTEST_DONT_REWRITE: this package is a pytest plugin, which `shardparam run -m pytest` imports before pytest starts.
 """
 
+from importlib import import_module as _import_module
+from typing import Any as _Any
+
 from shardparam import init, optim
 from shardparam.attributes.layer_helper import LayerHelper, set_global_initializer
 from shardparam.attributes.param_attr import ParamAttr, WeightNormParamAttr
@@ -27,7 +30,6 @@ from shardparam.runtime.mesh import Mesh
 from shardparam.runtime.simulated import simulate
 from shardparam.runtime.world import prepare_rank as _prepare_rank
 from shardparam.runtime.world import use_communicator, world
-from shardparam.torch.adapter import from_torch
 
 __version__ = "0.1.0"
 
@@ -75,7 +77,34 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name == "bfloat16":  # made when first asked for
         return _named(name)
+    if name == "torch":
+        return _import_module("shardparam.torch")
     raise AttributeError(f"module 'shardparam' has no attribute {name!r}")
+
+
+def from_torch(
+    module: _Any, *, mesh: Mesh | None = None, shard: str | None = None, units: _Any = None, regather: bool = True,
+    tensor_parallel: str | None = None, plan: dict[str, str] | None = None, sync_buffers: bool = True,
+) -> ParameterTuple:  # fmt: skip
+    """A CPU module's `state_dict` as parameters, under the same names. A tied weight is one member.
+
+    By default they lie in the module's own memory, and their gradients are the tensors'. With `shard` or
+    `tensor_parallel` the call is collective over the world, and the module is changed to use its slices.
+
+    Args:
+        module: a `torch.nn.Module`, which may have been built inside `sp.torch.lazy()`.
+        mesh: the mesh whose axes the next arguments name. By default, one axis over the world.
+        shard: the axis along which parameters, gradients and optimizer state are split (ZeRO-3).
+        units: the modules, or classes of modules, that are each made whole while they run. By default, the members
+            of the outermost `ModuleList`s and `Sequential`s.
+        regather: if false, a unit stays whole from its forward to its backward, which saves a third of the traffic.
+        tensor_parallel: the axis along which `nn.Linear`s are split.
+        plan: from patterns of module names to "column", "row" or "partial". By default, a Hugging Face model's own.
+        sync_buffers: whether each step copies rank 0's persistent buffers to the other ranks.
+    """
+    return _import_module("shardparam.torch.model").from_torch(
+        module, mesh, shard, units, regather, tensor_parallel, plan, sync_buffers
+    )
 
 
 _prepare_rank()

@@ -6,6 +6,7 @@ copies faster. NumPy's own start 16 bytes into a small page, which also splits e
 
 import itertools
 import math
+import mmap
 import os
 import threading
 
@@ -72,6 +73,22 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """For a result that may be dropped soon. A smaller one reuses freed memory, and so pays for no new pages."""
     return (np.empty if math.prod(shape) * dtype.itemsize < _NEVER_REUSED else zeros)(shape, dtype)
+
+
+class Reservation:
+    """Bytes that keep their address, while their pages come and go."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._size = max(1, -(-nbytes // pages.PAGE)) * pages.PAGE
+        self._at = _map_huge(self._size)
+        self.array = np.asarray(pages.Pages(self._at, self._size))
+
+    def contains(self, address: int) -> bool:
+        return self._at <= address < self._at + self._size
+
+    def release(self) -> None:
+        """Give the pages back. The bytes then read as zeros."""
+        pages.advise(self._at, self._size, mmap.MADV_DONTNEED)
 
 
 def copied(array: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -4,10 +4,12 @@ An operation is a step, a save, a load or any other collective. While one is und
 waits for it, and a signal handler is held back or, where that would cost too much, refused.
 """
 
+import contextlib
 import os
 import re
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from shardparam.base import signals
@@ -24,7 +26,9 @@ class Owner:
         self.closed_by: str | None = None  # an operation inside which no other may run
         self.main = threading.main_thread()  # the thread that runs the rank's program
         self.started: list[threading.Thread] | None = None  # by a simulated rank; a real one has all the process's
+        self.background: list[Any] = []  # a simulated rank's tasks, and its threads that are no daemons
         self.is_agreeing = False  # an operation has yet to find the other ranks, so it has changed nothing
+        self.writers: list[None] = []  # an entry for each thread that waits to assign values
         self._helper: threading.Thread | None = None
         self._holds: list[bool] = []  # for each open operation, whether it began to hold back signals
         _OWNERS.add(self)
@@ -51,6 +55,19 @@ class Owner:
         self.lock.release()
         if holds:
             signals.release()
+
+    @contextlib.contextmanager
+    def assigning(self) -> Iterator[None]:
+        """Around one assignment. It may be one of many, so a save that makes it wait cannot trust what it has read."""
+        self.writers.append(None)
+        try:
+            self.lock.acquire()
+        finally:
+            self.writers.pop()
+        try:
+            yield
+        finally:
+            self.lock.release()
 
     def refusal(self) -> RuntimeError:
         return RuntimeError(

@@ -1,5 +1,6 @@
 """The cores that this process may use, and a pool that spreads a kernel over them."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -54,8 +55,11 @@ def spread(work: Callable[[int, int], object], first: int, last: int, elements: 
         for start, stop in parts:
             work(start, stop)
 
-    helpers = [_pool(os.getpid()).submit(drain) for _ in range(threads - 1)]
+    helpers = []
     try:
+        with contextlib.suppress(RuntimeError):  # once the main thread has ended, a pool takes no work
+            for _ in range(threads - 1):
+                helpers.append(_pool(os.getpid()).submit(drain))
         drain()
     finally:
         for _ in parts:  # after an exception, leave the helpers nothing more

@@ -40,6 +40,7 @@ class Contents:
     def __init__(self, action: str, use: Use, path: Any, members: Members, optimizer: Any) -> None:
         members.begin(action, use)
         self.action, self.path, self.world = action, as_path(path), members.world
+        self.members = members
         self.state: dict[str, Variable] = {}
         self.optional: set[str] = set()
         self.stored = [stored for owner in _listed(action, optimizer) for stored in owner.stored_state()]

@@ -79,8 +79,11 @@ def _inherit_access(path: str, staging: str) -> None:
     for owner in (-1, old.st_uid):  # a member may hand it to a group, and only root to another user
         with contextlib.suppress(OSError):
             os.chown(staging, owner, old.st_gid)
-    with contextlib.suppress(PermissionError):  # some file systems have no modes
+    try:
         shutil.copystat(path, staging)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS):  # some have no modes
+            raise
 
 
 def prepare(path: str) -> str:

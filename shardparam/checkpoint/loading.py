@@ -14,6 +14,7 @@ from shardparam.checkpoint import manifest, pinning
 from shardparam.checkpoint.catalog import Catalog, Tensor, read_catalog
 from shardparam.checkpoint.checks import blocks_to_check
 from shardparam.checkpoint.contents import Contents, layout_record, without_collections
+from shardparam.checkpoint.naming import Names
 from shardparam.checkpoint.pinned_file import Replaced
 from shardparam.checkpoint.quantized import Quantization
 from shardparam.checkpoint.reading import Read, check_blocks, run_reads
@@ -21,15 +22,16 @@ from shardparam.layout.boxes import Box, whole
 from shardparam.parameters.parameter_tuple import ParameterTuple, as_tuple
 from shardparam.parameters.variable import Variable
 from shardparam.slices.interim import Use, torn_by
+from shardparam.slices.link import note_written
 
 _FRESH_STARTS = 5  # after another host has deleted the files, as a save does
 
 
-def _source(catalog: Catalog, key: str, v: Variable) -> tuple[Tensor | None, Box]:
+def _source(catalog: Catalog, names: Names, key: str, v: Variable) -> tuple[Tensor | None, Box]:
     """The stored tensor, if there is one, and where this rank's slice lies in it."""
     record = catalog.manifest
     if not (record and key in record.layerwise):
-        return catalog.tensors.get(key), v.slices
+        return names.find(key, v.slice), v.slices
     if not v.slice.placement.layerwise or (record.ranks, record.layerwise[key]) != (
         v.slice.world.size,
         layout_record(v),
@@ -43,7 +45,8 @@ def _source(catalog: Catalog, key: str, v: Variable) -> tuple[Tensor | None, Box
 
 
 def _check_fits(catalog: Catalog, key: str, v: Variable, tensor: Tensor) -> None:
-    shape, dtype = v.shape if tensor.name == key else v.slice_shape, tensor.entry.dtype
+    is_copy = catalog.manifest and key in catalog.manifest.layerwise
+    shape, dtype = v.slice_shape if is_copy else v.shape, tensor.entry.dtype
     if tensor.shape != shape:
         hint = "; for a transposed weight use open_checkpoint(path)[name].T" if tensor.shape[::-1] == shape else ""
         raise CheckpointError(f"{key!r} has the shape {shape}, but {catalog.path} holds {tensor.shape}{hint}")
@@ -99,14 +102,15 @@ class _Load:
         self.fresh: dict[Variable, np.ndarray] = {}  # for lazy variables, which stay lazy if anything fails
         self._to_fresh: list[Read] = []
         self._in_place: list[Read] = []
-        quantization = Quantization(self.catalog)
+        quantization, names = Quantization(self.catalog), Names(self.catalog)
         for key, v in contents.variables.items():
-            tensor, box = _source(self.catalog, key, v)
+            tensor, box = _source(self.catalog, names, key, v)
             if tensor is None:
                 quantization.refuse_packed(key)
                 self.missing.append(key)
                 continue
             scale = quantization.scale(tensor, v.dtype, contents.variables)
+            names.used.update(quantization.companions(tensor) if scale else ())
             _check_fits(self.catalog, key, v, tensor)
             if v.is_init:
                 self._in_place += tensor.reads(box, v.data, scale)
@@ -116,6 +120,8 @@ class _Load:
         self.lacking = [key for key in self.missing if key not in contents.optional]
         if strict and self.lacking:
             raise _lacking(self.catalog, self.lacking)
+        if strict:
+            names.check_architecture(contents.members)
         self.fingerprint = self.catalog.fingerprint()
 
     def read(self) -> None:
@@ -157,6 +163,7 @@ class _Load:
             if v not in missing:
                 v.slice.synced, v.slice.recipe = True, None
                 v.slice.set_interim(None)
+        note_written(slice for slice, v in zip(contents.members.slices, contents.members.variables) if v not in missing)
         if unset := [contents.variables[key] for key in self.missing if key not in contents.state]:
             ParameterTuple(unset).init_data()
         for stored in contents.stored:

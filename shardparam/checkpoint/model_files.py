@@ -9,13 +9,24 @@ from shardparam.checkpoint import manifest
 INDEX_ENDING = ".safetensors.index.json"
 _NUMBERED = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)")
 # The same weights again: a variant such as `model.fp16.safetensors`, or Mistral's own format.
-_OTHER_FORM = re.compile(r"consolidated\b.*|(model|diffusion_pytorch_model|adapter_model)\.(?!safetensors\b).+")
+_OTHER_FORM = re.compile(
+    r"consolidated\b.*|(model|diffusion_pytorch_model|adapter_model)"
+    r"\.(?:(?:bf|fp|int)\d+|(?:non_)?ema)\b.*"
+)
+
+
+def _is_repeat(name: str, names: list[str]) -> bool:
+    """Whether a file is another form of weights that the folder also has plainly, which Hugging Face passes over."""
+    if not (form := _OTHER_FORM.fullmatch(name)):
+        return False
+    stem = form[1] or "model"
+    return any(other.startswith((f"{stem}.safetensors", f"{stem}-0")) for other in names)
 
 
 def model_files(path: str, names: list[str]) -> tuple[list[str], dict[str, str]]:
     """Of the `names` in a folder: the model's files, and its index from tensor names to those, if it has one."""
     names = [name for name in names if not name.startswith(".") and name.endswith((".safetensors", INDEX_ENDING))]
-    names = [name for name in names if not _OTHER_FORM.fullmatch(name)] or names  # as Hugging Face chooses
+    names = [name for name in names if not _is_repeat(name, names)]
     indexes = [name for name in names if name.endswith(INDEX_ENDING)]
     files = [name for name in names if name.endswith(".safetensors")]
     if indexes:

@@ -21,6 +21,7 @@ _PER_ROW, _PER_BLOCK = "_scale", "_scale_inv"
 _ENDINGS = [_PER_ROW, _PER_BLOCK, "_scale_2", "_scales", "_global_scale", "_zero_point", "_zeros", "_offset", "_g_idx"]
 _ENDINGS += [".absmax", ".quant_map"]
 _NEIGHBOURS = ("SCB", "scale", "scales", "scale_weight", "zero", "zeros", "zero_point", "qzeros", "g_idx")
+_NO_SCALES = ("zero_point", "zero", "zeros", "_offset", "g_idx")
 _PACKED = ("qweight", "weight_packed", "weight._data", "W_q")  # in place of `weight`
 
 
@@ -46,7 +47,9 @@ class Quantization:
         if target not in FLOATS or tensor.entry.dtype in FLOATS:
             return None
         name, found = tensor.name, self.companions(tensor)
-        if any(other in asked for other in found):
+        if tensor.entry.bits > 8 and "weight" not in name:  # such as positions, beside their own offset
+            return None
+        if any(other in asked and not other.endswith(_NO_SCALES) for other in found):
             return None
         if not found:
             if tensor.entry.bits <= 8 and name.endswith("weight") and self._config:

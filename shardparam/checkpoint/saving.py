@@ -100,7 +100,7 @@ def _write_shard(contents: Contents, staging: str, from_lowest: set[str]) -> Che
         sums, again = write_file(path, entries, metadata, _copies(arrays())), list[str]()
         for _ in hashed(arrays(), again):
             pass
-        if again != sums.blocks:
+        if again != sums.blocks or contents.world.operation.writers:
             raise CheckpointError(
                 "another thread changed the parameters while they were saved, so nothing was replaced; "
                 "save between updates, or update with an optimizer of sp.optim, which waits for a save"
@@ -155,9 +155,16 @@ def _settle(contents: Contents) -> set[str]:
     together = {key for key, v in contents.variables.items() if v.slice.synced or v.slice.compared} | lazy
     untrained = {key for key, v in contents.variables.items() if not (v.requires_grad and key in together)}
     needed = {key for key, v in contents.state.items() if v.is_init or key not in contents.optional}
-    lazy, untrained, needed = contents.world.agree(
-        f"save({contents.path!r})", (lazy, untrained, needed), lambda a, b: [*map(set.union, a, b)], contents.details
-    )
+    steps = {(key, v.data.item() if v.is_init else 0) for key, v in contents.state.items() if v.name == "steps"}
+    lazy, untrained, needed, all_steps = contents.world.agree(
+        f"save({contents.path!r})", (lazy, untrained, needed, steps), lambda a, b: [*map(set.union, a, b)],
+        contents.details,
+    )  # fmt: skip
+    if len(all_steps) > len(steps):  # an average's step sends nothing, so it may overtake a save on some ranks
+        raise CheckpointError(
+            f"the ranks have made different numbers of steps, {sorted(all_steps)}, so nothing was replaced; "
+            "step on every rank, and save between steps"
+        )
     for key in contents.state.keys() - needed:
         del contents.state[key], contents.variables[key]
     if lazy:

@@ -58,6 +58,11 @@ class _View(Initializer):
         as_stored = out.reshape(out.shape + (1,) * len(gone)).transpose(np.argsort([*self.dims, *gone]))
         with file_errors(f"read {self.tensor.name!r}"):
             scale = self.quantization.scale(self.tensor, site.dtype) if self.quantization else None
+        if scale and not is_float(self.tensor.entry.dtype):  # the caller sees the scale too, and may apply it
+            raise CheckpointError(
+                f"{self.tensor.name!r} is quantized, so its integers are not its values; use sp.load, which applies "
+                "the stored scale, or read() it as integers and multiply by the scale"
+            )
         self.tensor.read(self.narrowed(box), as_stored, scale)
         return out
 
@@ -123,7 +128,7 @@ def open_checkpoint(path: Any) -> dict[str, StoredTensor]:
     for name, tensor in catalog.tensors.items():
         narrow = tensor.entry.bits < 8 or (tensor.entry.bits == 8 and is_float(tensor.entry.dtype))
         dims = tuple(range(len(tensor.shape)))
-        view = _View(tensor, whole(tensor.shape), dims, source, quantization if narrow else None)
+        view = _View(tensor, whole(tensor.shape), dims, source, quantization)
         stored[name] = StoredTensor(view, tensor.shape, float32 if narrow else tensor.entry.dtype)
         if narrow and tensor.entry.bits == 8:
             applied.update(quantization.companions(tensor))

@@ -152,6 +152,11 @@ class Communicator(Group):
             Exchange(plan, FromRoot(root), distribute=_at(out)).finish()
         return out
 
+    @_alone
+    def lengths(self, call: str, length: int) -> list[int]:
+        """Collective over this communicator: every rank's length, ahead of a call that joins them."""
+        return self.collect(f"the lengths for {call}", length)
+
     def _operand(self, x: Any, op: str, call: str) -> np.ndarray:
         if op not in _UFUNCS:
             raise ValueError(f"{call}: op must be one of {', '.join(map(repr, _UFUNCS))}, not {op!r}")

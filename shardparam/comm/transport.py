@@ -1,5 +1,6 @@
 """What a back end must provide: notes and raw bytes between pairs of ranks, each pair's in order."""
 
+import contextlib
 import inspect
 import os
 import weakref
@@ -23,7 +24,7 @@ def user_line(frame: FrameType | None = None) -> str:
     """The innermost line of a stack that is not shardparam's."""
     frame = frame or inspect.currentframe()
     assert frame
-    while frame.f_back and (frame.f_code.co_filename.startswith(_PACKAGE) or frame.f_code.co_name == "__exit__"):
+    while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 

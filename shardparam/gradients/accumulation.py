@@ -14,7 +14,7 @@ from shardparam.base.ambient import Ambient
 from shardparam.base.errors import WrongTypeError, check_number
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.transport import Setting
-from shardparam.gradients.gradient import Gradient, Mark, Parts
+from shardparam.gradients.gradient import Gradient, Mark, Parts, two_axes
 from shardparam.gradients.samples import Samples, check_weight
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class _Stage(enum.Enum):
     FINISHED = enum.auto()
 
 
-# By rank: the accumulators of all its optimizers, and those that are not idle.
+# By rank: the accumulators of all its optimizers, and those that have a loop or a fault.
 _ALL: "weakref.WeakKeyDictionary[Ambient, weakref.WeakSet[Accumulator]]" = weakref.WeakKeyDictionary()
 _BUSY: "weakref.WeakKeyDictionary[Ambient, weakref.WeakSet[Accumulator]]" = weakref.WeakKeyDictionary()
 
@@ -43,6 +43,11 @@ _BUSY: "weakref.WeakKeyDictionary[Ambient, weakref.WeakSet[Accumulator]]" = weak
 def busy_with(home: Ambient, gradients: list[Gradient]) -> "list[Accumulator]":
     """The accumulators that have any of these gradients in a loop, or waiting for the step after one."""
     return [loop for loop in _BUSY.get(home) or () if not loop.gradients.keys().isdisjoint(gradients)]
+
+
+def pass_weight(home: Ambient) -> float | None:
+    """The weight of the micro-batch that this rank is working on, if it is inside a loop."""
+    return next((loop.pass_weight for loop in _BUSY.get(home) or () if loop.is_running), None)
 
 
 def samples_of(home: Ambient, gradients: list[Gradient], mean: bool, weight: float | None) -> Samples:
@@ -76,6 +81,10 @@ class Accumulator:
     def is_running(self) -> bool:
         return self._stage is _Stage.RUNNING
 
+    @property
+    def is_unfinished(self) -> bool:
+        return self._stage in (_Stage.RUNNING, _Stage.BROKEN)
+
     def begin(self, batches: Iterable[Batch], weight: Callable[[Batch], Any] | None) -> Iterator[Batch]:
         """Collective over the world: start a loop."""
         if weight is not None and not callable(weight):
@@ -95,6 +104,8 @@ class Accumulator:
         if fault := self._world.agree("accumulate()", fault, lambda a, b: a or b):
             raise fault
         self.reset()
+        for gradient in (gradient for gradient in self._listed if gradient.frozen):
+            gradient.clear()  # a pass may unfreeze it
         self._stage, self._loop = _Stage.RUNNING, object()
         _BUSY.setdefault(self._home, weakref.WeakSet()).add(self)
         return self._passes(items, weight, self._loop)
@@ -146,7 +157,9 @@ class Accumulator:
             if isinstance(parts, Parts) and parts.local is not None:
                 terms[i] = parts.local
             if isinstance(parts, Parts) and parts.scattered is not None and parts.mark:
-                blocks[i], self._axes[i] = (parts.scattered, parts.mark.samples or 0.0), parts.mark.axis
+                blocks[i] = parts.scattered, parts.mark.samples or 0.0
+                if self._axes.setdefault(i, parts.mark.axis) != parts.mark.axis:
+                    self.spoil(two_axes(slices[i]))
         local.add(list(terms), list(terms.values()), np.full(len(terms), self.pass_weight))
         if blocks:
             scattered.add(
@@ -179,16 +192,27 @@ class Accumulator:
     def spoil(self, fault: Exception) -> None:
         """Make the next step raise, on every rank."""
         self._fault = self._fault or fault
+        _BUSY.setdefault(self._home, weakref.WeakSet()).add(self)
 
     def samples(self, weight: float | None) -> Samples:
         """What the gradients are the mean of, for a reduction that the user has given `weight`."""
         if self._stage is _Stage.IDLE:
-            return Samples(check_weight(weight), 0, self._fault)
+            return Samples(check_weight(weight), fault=self._fault or self._rivalry())
         self._leave_setting()
         weights = self._weights.copy()
         while weights and not weights[-1]:  # padding
             weights.pop()
-        return Samples(float(sum(weights)), hash(tuple(weights)), self._fault or self._misuse(weight))
+        return Samples(float(sum(weights)), hash(tuple(weights)) | 1, fault=self._fault or self._misuse(weight))
+
+    def _rivalry(self) -> Exception | None:
+        for other in busy_with(self._home, self._listed):
+            for gradient in other.gradients.keys() & self.gradients.keys():
+                if other.is_unfinished or not (gradient.frozen or gradient.total() is None):
+                    return RuntimeError(
+                        "these gradients were made inside another optimizer's accumulate, which alone knows their "
+                        "weights; loop and step with the same optimizer"
+                    )
+        return None
 
     def _misuse(self, weight: float | None) -> Exception | None:
         if self._stage is not _Stage.FINISHED:
@@ -208,8 +232,8 @@ class Accumulator:
 
     def reset(self) -> None:
         """Forget the loop and its faults. The gradients are the caller's to clear."""
-        self._fault = None
-        if self._stage is not _Stage.IDLE:
+        if self._stage is not _Stage.IDLE or self._fault:
+            self._fault = None
             for means in self._means or ():
                 means.clear()
             self._stage, self._loop, self._weights, self._axes = _Stage.IDLE, None, [], {}

@@ -26,6 +26,10 @@ class Mark(NamedTuple):
     samples: float | None = None  # inside `accumulate`, how many samples the scattered part is the mean of
 
 
+def two_axes(slice: Slice) -> ValueError:
+    return ValueError(f"{slice.name!r} was gathered along two axes in one step; gather it along one")
+
+
 class Parts(NamedTuple):
     local: Value | None = None
     scattered: Value | None = None
@@ -183,7 +187,7 @@ class ArrayGradient(Gradient):
 
     def add_from_block(self, mean: Value, mark: Mark) -> None:
         if self._mark and self._mark.axis is not None and self._mark.axis != mark.axis:
-            raise ValueError(f"{self.slice.name!r} was gathered along two axes in one step; gather it along one")
+            raise two_axes(self.slice)
         self._mark = mark._replace(weights=mark.weights | self._mark.weights) if self._mark else mark
         if mark.axis is not None:
             self._scattered = self._plus(self._scattered, mean, is_fresh=True)

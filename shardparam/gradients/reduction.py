@@ -69,6 +69,11 @@ class Reducer:
         weights = None
         if samples.weight is not None:
             weights = np.array([count for count, _ in found.samples])
+            if samples.unweighted and weights.min() != weights.max():
+                raise ValueError(
+                    f"the ranks' weights {weights.tolist()} differ, but {samples.unweighted} before they were known; "
+                    "make the gradients inside `for batch in opt.accumulate([batch], weight=len):`"
+                )
             self._check_partial(schedule, weights, np.array([passes for _, passes in found.samples]))
         sparse = [(entry[0], self._sparse_sum(*entry, mine, mean, weights)) for entry in schedule.sparse]
         return Sums(

@@ -7,7 +7,8 @@ from shardparam.base.errors import check_number
 
 class Samples(NamedTuple):
     weight: float | None = None  # without one, all ranks count alike
-    passes: int = 0  # a digest of the micro-batches' weights, which must be equal along a `partial_grad` axis
+    passes: int = 0  # after a loop, a digest of its weights, which must be equal along a `partial_grad` axis
+    unweighted: str = ""  # why the ranks' weights must be equal, if they must
     fault: Exception | None = None  # why these gradients must not be used. Every rank raises it
 
 

@@ -91,7 +91,10 @@ class Constant(Initializer):
         self.__dict__["value"] = value.item()
 
     def check(self, shape: Shape, dtype: np.dtype) -> None:
-        if dtype not in FLOATS:
+        if dtype in FLOATS:
+            if abs(self.value) > 60000:  # below that, every float holds it
+                check_values(np.array(float(self.value)), dtype, "the Constant's array")
+        else:
             low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
             if not (low <= self.value <= high and self.value == int(self.value)):
                 raise ValueError(f"{dtype} cannot hold {self.value}; use a float dtype or another value")

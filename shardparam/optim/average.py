@@ -21,7 +21,8 @@ from shardparam.optim.state import Need, State, bytes_on_fullest_rank, count_in,
 from shardparam.parameters.parameter_tuple import ParameterTuple, as_tuple
 from shardparam.parameters.stored_state import StoredState
 from shardparam.parameters.variable import Variable
-from shardparam.slices.interim import AVERAGED, Use, torn_by
+from shardparam.slices.interim import Use, averaged, torn_by
+from shardparam.slices.link import note_written
 
 if TYPE_CHECKING:
     from shardparam.optim.tasks import Task
@@ -67,6 +68,10 @@ class Average(ABC):
 
     @abstractmethod
     def _share_of_average(self, i: int) -> np.ndarray: ...
+
+    def _settings(self) -> str:
+        """What ranks must agree on besides."""
+        return ""
 
     @classmethod
     def _needs(cls, placements: dict[Variable, Placement]) -> list[Need]:
@@ -132,14 +137,14 @@ class Average(ABC):
         slices = [self._state.slices[i] for i in self._averaged] * check_flag(need_restore, "need_restore")
         if self._is_applied:
             raise RuntimeError("cannot apply the average inside apply(), where the parameters are already the average")
-        before = []
+        before, in_apply = [], averaged()
         try:
             with operation:
                 tasks = self._agree_to_apply(Use.READ if need_restore else Use.UPDATE)
                 before = [(slice, slice.values("average").copy(), slice.interim) for slice in slices]
                 self._write_averages(tasks)
                 for slice in slices:
-                    slice.set_interim(AVERAGED)
+                    slice.set_interim(in_apply)
                 digests, self._is_applied = [_digest(slice.values("average")) for slice in slices], True
             yield
             for slice in (
@@ -155,11 +160,12 @@ class Average(ABC):
                 for slice, values, interim in before:
                     np.copyto(slice.values("restore"), values)
                     slice.set_interim(interim)
+                note_written(slice for slice, _, _ in before)
 
     def _agree_to_apply(self, use: Use) -> "list[Task]":
         tasks, keys, steps = self._begin(use), self._state.keys, count_in(self._counters[0])
         lines = (f"{keys[i]!r} averaged{', frozen' * (i in self._frozen)}" for i in self._averaged)
-        call = f"{type(self).__name__}.apply() after {steps} steps"
+        call = f"{type(self).__name__}.apply() after {steps} steps{self._settings()}"
         self._members.world.agree(call, details=self._members.details + Details.of(lines))
         return tasks
 
@@ -169,6 +175,7 @@ class Average(ABC):
             np.copyto(self._state.slices[i].values("average").reshape(-1)[first:last], average.reshape(-1), "unsafe")
         for task in tasks:
             Exchange(task.plan, distribute=task.data).finish()
+        note_written(self._state.slices[i] for i in self._averaged)
 
 
 class ModelAverage(Average):
@@ -238,6 +245,9 @@ class EMA(Average):
     @staticmethod
     def _slots(dtype: np.dtype) -> dict[str, np.dtype]:
         return {"average": widened(dtype)}
+
+    def _settings(self) -> str:
+        return f" with decay={self.decay}"
 
     def _start(self, indices: list[int]) -> None:
         self._begin(Use.UPDATE)

@@ -42,4 +42,5 @@ class Combined(Stepper):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("learning_rate", "weight_decay", "check_finite"):  # which would otherwise do nothing, silently
             raise AttributeError(f"each part of a Combined has its own {name}; set optimizers[k].{name}")
+        self._refuse_rules_setting(name, "optimizers[k].rule")
         super().__setattr__(name, value)

@@ -168,4 +168,6 @@ def move_towards(like: Any, first: int, last: int, segments: np.ndarray, decay: 
         for i in range(segments[s, c.COUNT]):
             old, new = average[i], load(data, i)
             # From the nearer end, so that an average which has arrived stays, and a decay of 0 or 1 is exact.
-            average[i] = old + take * (new - old) if decay >= 0.5 else new - keep * (new - old)
+            gap = new - old
+            moved = old + take * gap if decay >= 0.5 else new - keep * gap
+            average[i] = moved if abs(gap) < np.inf else keep * old + take * new  # a mask's infinity stays one

@@ -51,6 +51,10 @@ class Optimizer(Stepper):
             params, rule, learning_rate, weight_decay=weight_decay, grad_clip=grad_clip, check_finite=check_finite
         )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._refuse_rules_setting(name, "rule")
+        super().__setattr__(name, value)
+
     def _start(self, params: Iterable[Any], rule: Rule, learning_rate: Rate, **settings: Any) -> None:
         self._part = Part(rule, learning_rate)
         for name, value in settings.items():

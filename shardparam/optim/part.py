@@ -55,7 +55,7 @@ class Part:
 
     def __init__(self, rule: Rule, rate: Rate) -> None:
         self.rule, self.rate, self._attributes = rule, LearningRate(rate), Attributes(rule)
-        self.is_combined = False
+        self.is_combined, self._whole = False, rule.whole
         self._planned_at = -1
         self._details: tuple[tuple[object, ...], Details] | None = None
 
@@ -93,6 +93,12 @@ class Part:
         array = steps.materialize() if steps.array is None else steps.array
         array[()] = array.item() + 1
 
+    def check_loop(self) -> None:
+        """Raise if a step could not follow a loop over `accumulate` that starts here."""
+        self.members.begin("start a loop over accumulate for", Use.UPDATE)
+        if self._planned_at != self.members.changes.places:
+            self.state.check_placements()
+
     def prepare(self, clip: Clip | None) -> "Pipeline":
         """Check that a step can be made, and bring its plans and settings up to date. `clip` is the last default."""
         self.members.begin("step", Use.UPDATE)
@@ -105,6 +111,8 @@ class Part:
             self._pipeline, self._planned_at = Pipeline(self.rule, self.state), changes.places
         if isinstance(self.rule, FusedRule):
             self.rule.kernel_arguments()
+        elif self.rule.whole is not self._whole:
+            raise RuntimeError(f"`whole` of {title(self.rule)} has changed, but it decides how the state is laid out")
         penalty, decay = (None, self.weight_decay) if isinstance(self.weight_decay, float) else (self.weight_decay, 0.0)
         defaults = penalty, self.grad_clip or clip, decay, self.apply_decay_param_fun
         self._pipeline.settings.refresh(defaults, changes.settings)
@@ -123,6 +131,8 @@ class Part:
 
     def update(self, rate: float) -> None:
         self._pipeline.update(rate)
+
+    def overlook_rule_changes(self) -> None:
         if not isinstance(self.rule, FusedRule):
             self._attributes.overlook_changes()
 

@@ -17,6 +17,7 @@ from shardparam.optim.settings import SettingsTable
 from shardparam.optim.shares import Sharer, Shares
 from shardparam.optim.state import COUNTER, State
 from shardparam.optim.updates import ByRuns, ByTensors, Fused
+from shardparam.slices.slice import Slice
 
 
 class Pipeline:
@@ -70,6 +71,10 @@ class Pipeline:
 
     def count(self, steps: int) -> None:
         kernels.advance(COUNTER.dtype, self._active[0], self._active[1].at, self.settings.rows, steps)
+
+    def active_slices(self) -> list[Slice]:
+        """Those that the step has updated."""
+        return [self._state.slices[i] for i in self._active[0].tolist()]
 
     def release(self) -> None:
         """Let go of the step's gradients."""

@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Callable, Mapping
+from inspect import ismemberdescriptor
 from typing import Any
 
 import numpy as np
@@ -112,21 +113,32 @@ class Attributes:
     """A rule's public numbers and strings, which ranks must agree on, but for what its own `update` does to them."""
 
     def __init__(self, rule: Rule) -> None:
-        self._rule, self._seen, self._agreed, self._text = rule, dict[str, Any](), dict[str, Any](), ""
+        self._rule, self._seen, self._agreed, self._text = rule, dict[str, Any](), dict[str, str](), ""
+        own = {name: value for cls in reversed(type(rule).__mro__) for name, value in vars(cls).items()}
+        self._of_class = [
+            name
+            for name, value in own.items()
+            if name[0] != "_" and name not in ("name", "whole") and (_is_plain(value) or ismemberdescriptor(value))
+        ]
+
+    def _present(self) -> dict[str, Any]:
+        rule = self._rule
+        return {name: getattr(rule, name, None) for name in self._of_class} | vars(rule)
 
     def text(self) -> str:
-        now, seen = vars(self._rule), self._seen
+        now, seen = self._present(), self._seen
         if not self._text or len(now) != len(seen) or not all(map(operator.is_, now.values(), seen.values())):
             changed = {key: value for key, value in now.items() if key not in seen or seen[key] is not value}
-            self._agreed |= {key: value for key, value in changed.items() if key[0] != "_" and _is_plain(value)}
-            self._text, self._seen = f"{title(self._rule)} with {self._agreed}", dict(now)
+            self._agreed |= {key: repr(value) for key, value in changed.items() if key[0] != "_" and _is_plain(value)}
+            listed = ", ".join(f"{key!r}: {value}" for key, value in self._agreed.items())
+            self._text, self._seen = f"{title(self._rule)} with {{{listed}}}", now
         return self._text
 
     def overlook_changes(self) -> None:
-        self._seen = dict(vars(self._rule))
+        self._seen = self._present()
 
 
 def _is_plain(value: Any) -> bool:
-    return (
-        all(map(_is_plain, value)) if type(value) is tuple else isinstance(value, int | float | str | np.number | None)
-    )
+    if type(value) in (tuple, list):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str | np.number | None)

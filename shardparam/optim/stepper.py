@@ -15,7 +15,8 @@ from shardparam.parameters.parameter_tuple import ParameterTuple
 from shardparam.parameters.policies import Clip
 from shardparam.parameters.stored_state import StoredState
 from shardparam.parameters.variable import Variable
-from shardparam.slices.interim import torn_by
+from shardparam.slices.interim import Use, torn_by
+from shardparam.slices.link import note_written
 
 if TYPE_CHECKING:
     from shardparam.optim.pipeline import Pipeline
@@ -28,6 +29,7 @@ class Stepper:
 
     def __init__(self, params: ParameterTuple, parts: list[Part]) -> None:
         self.params, self.parts, self._world = params, parts, params.members.world
+        params.members.begin("make an optimizer for", Use.READ)
         self.grad_norm: float | None = None
         self._gradients = [p.gradient for p in params.members.parameters]
         self._accumulator = Accumulator(self._world, self._gradients)
@@ -49,6 +51,12 @@ class Stepper:
         """The learning rate of the next step."""
         return self.parts[0].rate.at(self.steps)
 
+    def _refuse_rules_setting(self, name: str, advice: str) -> None:
+        """Assigning here what only a rule reads would do nothing, silently."""
+        is_ours = name in vars(self) or name.startswith("_") or name == "name" or hasattr(type(self), name)
+        if not is_ours and any(hasattr(part.rule, name) for part in vars(self).get("parts", ())):
+            raise AttributeError(f"{name} is a setting of the rule; set {advice}.{name}")
+
     def _no_lr(self, *_: Any) -> NoReturn:
         raise AttributeError("an optimizer has no `lr`; use `learning_rate`")
 
@@ -67,8 +75,8 @@ class Stepper:
 
     def zero_grad(self) -> None:
         """Set each `grad` to `None`, and drop what `accumulate` has gathered."""
-        for gradient in self._gradients:
-            gradient.clear()
+        for p in self.params.members.parameters:
+            p.gradient.clear()  # inside `gathered`, the block's
         self._accumulator.reset()
 
     def accumulate(self, batches: Iterable[Batch], weight: Callable[[Batch], Any] | None = None) -> Iterator[Batch]:
@@ -79,6 +87,8 @@ class Stepper:
         """
         with self._world.operation:
             self._check_not_a_part()
+            for part in self.parts:
+                part.check_loop()
             return self._accumulator.begin(batches, weight)
 
     def step(self, weight: float | None = None) -> None:
@@ -117,7 +127,8 @@ class Stepper:
                 pipeline.scale(1.0)
 
     def _step(self, weight: float | None) -> None:
-        samples, rates, has_samples = self._accumulator.samples(weight), [], True
+        members, rates, has_samples = self.params.members, [], True
+        samples = members.with_links(self._accumulator.samples(weight))
         for part in self.parts:
             rates.append(part.rate.at(steps := part.steps))
             has_samples = part.begin(f"{type(self).__name__}.step(learning_rate={rates[-1]})", samples, steps)
@@ -129,7 +140,13 @@ class Stepper:
                 norm = self._clip()
             self._update(rates)
         self.grad_norm = norm
-        self.zero_grad()
+        for gradient in self._gradients:
+            gradient.clear()
+        self._accumulator.reset()
+        if members.links and has_samples:
+            note_written(slice for pipeline in self._pipelines for slice in pipeline.active_slices())
+            for link in members.links:
+                link.stepped()
 
     def _clip(self) -> float | None:
         squares = [pipeline.squares() for pipeline in self._pipelines]
@@ -162,6 +179,8 @@ class Stepper:
 
     def _agree_on_outcome(self) -> tuple[Exception, bool] | None:
         """Collective over the world: if a rule has failed, its error, and whether anything has changed."""
+        for part in self.parts:  # only now, since parts may share a rule
+            part.overlook_rule_changes()
         updaters = [pipeline.updater for pipeline in self._pipelines]
         mine = next((updater.failure for updater in updaters if updater.failure), None)
         first, has_changed = self._world.agree(

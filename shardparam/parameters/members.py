@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from shardparam.base.errors import WrongTypeError
 from shardparam.comm.group import Details
+from shardparam.gradients.samples import Samples
 from shardparam.parameters.parameter import Parameter
 from shardparam.parameters.variable import Variable
 from shardparam.runtime.world import world
@@ -51,7 +52,7 @@ class Members:
                 )
         self.slices = [item.slice.stands_in_for or item.slice for item in self.variables]
         self.changes.watch(self.slices)
-        self._followers = [slice.follow for slice in self.slices if slice.follow]
+        self.links = list({slice.link: None for slice in self.slices if slice.link})
         self._by_key, self._names = _by_key(self.variables), 0
         self._kept: dict[Hashable, Any] = {}
         self._places, self._interims = 0, -1  # the counts of changes at which the plans, and no interim, were found
@@ -61,8 +62,8 @@ class Members:
 
     def begin(self, action: str, use: Use) -> None:
         """What every operation on the members' values starts with: catch up with PyTorch, and refuse it if need be."""
-        for follow in self._followers:
-            follow()
+        for link in self.links:
+            link.follow_model()
         if self._interims != self.changes.interims:
             unsettled = [slice for slice in self.slices if slice.interim]
             for slice in unsettled:
@@ -86,7 +87,20 @@ class Members:
     def find(self, key: str) -> Variable | None:
         """Renaming one member after another, each found by its name, makes no new index."""
         found = self._by_key.get(key)
-        return found if found and found.slice.is_named and found.slice.name == key else self.by_key.get(key)
+        if found and found.slice.is_named and found.slice.name == key:
+            return found
+        return self.by_key.get(key) or (self.kept("ties", self._by_other_name).get(key) if self.links else None)
+
+    def _by_other_name(self) -> dict[str, Variable]:
+        linked = ((v, slice, slice.link) for v, slice in zip(self.variables, self.slices) if slice.link)
+        return {name: v for v, slice, link in linked for name in link.other_names(slice)}
+
+    def with_links(self, samples: Samples) -> Samples:
+        """`samples`, with the links' reason why the ranks' weights must be equal."""
+        for link in self.links:
+            if link.unweighted and not samples.passes:
+                return samples._replace(unweighted=link.unweighted)
+        return samples
 
     @property
     def details(self) -> Details:

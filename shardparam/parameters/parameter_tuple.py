@@ -46,7 +46,7 @@ class ParameterTuple(tuple[Any, ...]):
         return found
 
     def __contains__(self, item: object) -> bool:
-        return self.members.find(item) is not None if isinstance(item, str) else super().__contains__(item)
+        return item in self.members.by_key if isinstance(item, str) else super().__contains__(item)
 
     def __add__(self, other: Iterable[Any]) -> Self:
         return type(self)([*self, *other])
@@ -97,7 +97,7 @@ class ParameterTuple(tuple[Any, ...]):
             members.begin("reduce the gradient of", Use.READ)
             gradients = members.kept("gradients", lambda: [p.gradient for p in members.parameters])
             reduction = members.kept("all_reduce", lambda: AllReduce(members.world, gradients, members.details))
-            reduction.run(mean, samples_of(members.world.transport.home, gradients, mean, weight))
+            reduction.run(mean, members.with_links(samples_of(members.world.transport.home, gradients, mean, weight)))
 
     def gathered(self, axis: str, weight: float | None = None) -> AbstractContextManager[None]:
         """Collective over the world: inside the block, `data` (read-only) and `grad` are whole along a mesh axis.

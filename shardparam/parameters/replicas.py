@@ -1,7 +1,9 @@
 """Making replicas agree."""
 
+import math
 from abc import abstractmethod
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from shardparam.init.streams import Stream
 from shardparam.layout.boxes import part
 from shardparam.parameters.members import Members
 from shardparam.slices.interim import Use
+from shardparam.slices.link import note_written
 from shardparam.slices.slice import Slice
 
 if TYPE_CHECKING:
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 
 # What a rank has of a variable: a recipe, the uncut array, its slice, or a slice that is known to agree.
 _RECIPE, _WHOLE, _SLICE, _SYNCED = 1, 2, 4, 8
+_BATCH_ELEMENTS = 1 << 20
 
 
 class Derived(Initializer):
@@ -96,18 +100,32 @@ def initialize(members: Members) -> None:
     members.begin("initialize", Use.READ)
     slices = members.slices
     found = _agree_on_starts(members, slices, list(map(_state, slices)))
-    _scatter(members, [slices[i] for i in np.flatnonzero(found.first == _WHOLE)])
+    for batch in _in_batches([slices[i] for i in np.flatnonzero(found.first == _WHOLE)]):
+        _scatter(members, batch)
     derived = []
     for slice in slices:
         if slice.array is None and slice.recipe and isinstance(recipe := slice.recipe.init, Derived):
             derived.append((slice, recipe))
         else:
             slice.materialize()
-    _broadcast(_broadcast_plans([slices[i] for i in np.flatnonzero(found.anywhere & (_WHOLE | _SLICE))]))
+    in_memory = [slices[i] for i in np.flatnonzero(found.anywhere & (_WHOLE | _SLICE))]
+    _broadcast(_broadcast_plans(in_memory))
+    note_written(in_memory if members.world.size > 1 else ())
     for slice, recipe in derived:
         slice.write(recipe.derive())
     for slice in slices:
         slice.synced = True
+
+
+def _in_batches(slices: list[Slice]) -> Iterator[list[Slice]]:
+    """So that only a few global arrays, which may have to be read from a file, are in memory at once."""
+    batch, elements = [], 0
+    for slice in slices:
+        batch.append(slice)
+        elements += math.prod(slice.placement.shape)
+        if elements >= _BATCH_ELEMENTS or slice is slices[-1]:
+            yield batch
+            batch, elements = [], 0
 
 
 def _scatter(members: Members, slices: list[Slice]) -> None:
@@ -149,3 +167,5 @@ def broadcast(members: Members) -> None:
     members.begin_on_values("broadcast", Use.UPDATE)
     members.world.agree("broadcast()", details=members.details)
     _broadcast(members.kept("broadcast", lambda: _broadcast_plans(members.slices)))
+    if members.links:
+        note_written(members.slices)

@@ -168,8 +168,8 @@ class Variable:
         """The `MetaTensor` while lazy, then this rank's slice. Assignment copies into the slice."""
         slice = self.slice
         slice.check_home()
-        if slice.follow:
-            slice.follow()
+        if slice.link:
+            slice.link.follow(slice)
         return slice.array if slice.array is not None else slice.recipe or self._rows
 
     @data.setter

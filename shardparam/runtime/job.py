@@ -166,7 +166,7 @@ def _leave(seconds: float = float("inf")) -> bool:
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()  # another rank's failure may end this one while it stays
     try:
-        if is_guarded() and not lock.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):  # it is never given back
+        if is_guarded() and not lock.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):
             return False
         if not (mpi := _running_mpi()):
             return True
@@ -183,6 +183,8 @@ def _leave(seconds: float = float("inf")) -> bool:
     except KeyboardInterrupt:
         abort("was interrupted", 130)
     release()
+    with contextlib.suppress(RuntimeError):  # an unguarded process has not taken it
+        lock.release()  # after MPI.Finalize() the program may go on
     return True
 
 

@@ -20,8 +20,25 @@ def _memory_of(value: object) -> bytes:
     return ctypes.string_at(id(value) + object.__basicsize__, type(value).__basicsize__ - object.__basicsize__)
 
 
+class _TorchStates:
+    """PyTorch may be imported at any time. A rank that has not seen its generator yet starts as the caller's."""
+
+    def __init__(self, seeded_apart: bool) -> None:
+        self._states: dict[int | None, Any] = {}
+        self._seeded_apart = seeded_apart
+
+    def switch(self, leaving: int | None, following: int | None) -> None:
+        if (generator := getattr(sys.modules.get("torch"), "default_generator", None)) is None:
+            return
+        self._states[leaving] = generator.get_state()
+        if following in self._states or (None in self._states and not self._seeded_apart):
+            generator.set_state(self._states[following if following in self._states else None])
+        elif following is not None:  # as processes that nobody seeds, but alike in every run
+            generator.manual_seed(0x5EED + following)
+
+
 class ProcessState:
-    """NumPy's and `random`'s global generators, `__main__`, and the modules that `is_private` accepts.
+    """The global generators of NumPy, `random` and PyTorch, `__main__`, and the modules that `is_private` accepts.
 
     Each rank starts with copies of the caller's generators. The caller counts as rank `None`.
     """
@@ -37,6 +54,8 @@ class ProcessState:
         self._saved: dict[int | None, _Globals] = {
             rank: first._replace(bit_generator=copy.deepcopy(first.bit_generator)) for rank in range(ranks)
         }
+
+        self._torch = _TorchStates(seeded_apart=is_private is not None)
 
     def _take_marks(self) -> tuple[Any, ...]:
         """Cheap signs of a change: reading out a generator's state takes longer than a whole collective."""
@@ -73,3 +92,4 @@ class ProcessState:
         if new.python_state != old.python_state:
             random.setstate(new.python_state)
         self._marks = self._take_marks()
+        self._torch.switch(leaving, following)

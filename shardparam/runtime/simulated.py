@@ -138,6 +138,7 @@ class _Simulation:
         self.results: list[Any] = [None] * size
         self.error: BaseException | None = None
         self.over = threading.Event()
+        self._patience = 5.0 * (size > 1)  # seconds, for what a rank leaves running, such as a last save
 
     def add_rank(self, work: Callable[[], Any]) -> None:
         """Run in a context of the new rank's own."""
@@ -158,6 +159,12 @@ class _Simulation:
         try:
             if self.error is None:
                 self.results[rank.rank] = work()
+                if not workers.await_background(rank.home, self._patience) and self.size > 1:
+                    self._patience = 0.0
+                    sys.stderr.write(
+                        f"shardparam: simulated rank {rank.rank} has ended with a thread or task at work, which can "
+                        "make no more collective calls; join it first\n"
+                    )
         except BaseException as error:
             if self.error is None:
                 error.add_note(f"raised on rank {rank.rank} of {self.size} simulated ranks")

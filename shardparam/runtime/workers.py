@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -84,13 +85,18 @@ def _replacements() -> list[tuple[Any, str, Any]]:
             if here.owner.started is not None:
                 here.owner.started.append(thread)
             if not _submitting.get():  # ranks may share a pool, so its tasks carry the rank and its threads do not
+                here.owner.background += [thread] * (not thread.daemon)
                 thread.run = functools.partial(_run_as, here, thread.run)  # type: ignore[method-assign]
         start(thread)
 
     def submit_in_rank(pool: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        token = _submitting.set(True)
+        here, token = ambient.current(), _submitting.set(True)
         try:
-            return submit(pool, _run_as, ambient.current(), function, *args, **kwargs)
+            future = submit(pool, _run_as, here, function, *args, **kwargs)
+            if here.sealed:
+                here.owner.background.append(future)
+                future.add_done_callback(here.owner.background.remove)
+            return future
         finally:
             _submitting.reset(token)
 
@@ -103,6 +109,18 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         (ThreadPoolExecutor, "submit", submit_in_rank),
         (spawn, "get_preparation_data", prepare_in_rank),
     ]
+
+
+def await_background(here: ambient.Ambient, seconds: float) -> bool:
+    """Wait for a rank's threads and tasks, as Python does at a process's exit. Returns whether they ended in time."""
+    deadline = time.monotonic() + seconds
+    while any(
+        work.is_alive() if isinstance(work, threading.Thread) else not work.done() for work in here.owner.background[:]
+    ):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.002)
+    return True
 
 
 RANK_PREFIX = "simulated rank "  # of the names of the ranks' own threads

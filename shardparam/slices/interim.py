@@ -1,6 +1,7 @@
 """States of a variable's values that are not meant to last, and what may be done in each."""
 
 import enum
+import threading
 from typing import NamedTuple
 
 
@@ -13,18 +14,24 @@ class Use(enum.Flag):
 class Interim(NamedTuple):
     situation: str
     allows: Use
+    thread: int | None = None  # the only one that it allows anything
 
     def check(self, use: Use, action: str, name: str) -> None:
         if use not in self.allows:
             raise RuntimeError(f"cannot {action} {name!r} {self.situation}")
+        if self.thread not in (None, threading.get_ident()):
+            raise RuntimeError(f"cannot {action} {name!r} while another thread has it {self.situation}")
 
 
 GATHERED = Interim("inside `gathered`, where parameters are temporary copies; leave the block first", Use(0))
-AVERAGED = Interim(
-    "inside apply(), where it holds its average: the exit would undo a change, and only the weights alone can be "
-    "saved; leave the block first",
-    Use.READ,
-)
+
+
+def averaged() -> Interim:
+    situation = (
+        "inside apply(), where it holds its average: the exit would undo a change, and only the weights alone can be "
+        "saved; leave the block first"
+    )
+    return Interim(situation, Use.READ, threading.get_ident())
 
 
 def torn_by(operation: str, error: BaseException) -> Interim:

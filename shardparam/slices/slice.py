@@ -1,7 +1,6 @@
 """`Slice`: one rank's part of a global array, as a recipe or in memory."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from shardparam.layout.boxes import Box, Shape, part, shape_of
 from shardparam.layout.layout import Layout, as_layout
 from shardparam.layout.placement import Placement, declared
 from shardparam.slices.interim import Interim, Use
+from shardparam.slices.link import Link, note_written
 
 
 class Changes:
@@ -40,7 +40,7 @@ class Changes:
 class Slice:
     # A step visits thousands of these, and slots keep each in a few cache lines.
     __slots__ = (
-        "_box", "array", "compared", "dtype", "fixed_by", "follow", "home", "interim", "is_empty", "is_named", "name",
+        "_box", "array", "compared", "dtype", "fixed_by", "home", "interim", "is_empty", "is_named", "link", "name",
         "placed", "placement", "recipe", "source", "stands_in_for", "stream", "synced", "watchers", "world",
     )  # fmt: skip
 
@@ -56,7 +56,7 @@ class Slice:
         self.compared = False  # a reduction has checked that they do
         self.source = ""  # the save that its values came from, if they did
         self.fixed_by = ""  # why it cannot be moved, if it cannot
-        self.follow: Callable[[], None] | None = None  # catches up with another library that uses the same memory
+        self.link: Link | None = None
         self.stands_in_for: Slice | None = None  # inside `gathered`
         self.watchers: tuple[Changes, ...] = ()
         self._box: Box | None = None
@@ -69,6 +69,7 @@ class Slice:
         else:
             array = self._global_array(value)
             if array.dtype == float64 and isinstance(value, float | list | tuple) and not isinstance(value, np.generic):
+                check_values(array, ambient.current().default_dtype, repr(self.name))
                 array = array.astype(ambient.current().default_dtype)
             shape, self.dtype = array.shape, array.dtype
             if layout is None:
@@ -172,8 +173,8 @@ class Slice:
         if self.array is None:
             raise RuntimeError(f"cannot {action} {self.name!r}: it has no values yet; call init_data() first")
         self.check_home()
-        if self.follow:
-            self.follow()
+        if self.link:
+            self.link.follow(self)
         return self.array
 
     # Its values
@@ -184,6 +185,8 @@ class Slice:
             self.array = array
             for changes in self.watchers:
                 changes.places += 1
+            if self.link:
+                self.link.adopted(self)
         self.placed = True
         if self.recipe and not self.recipe.init.light:
             self.source, self.recipe = self.recipe.init.source, None
@@ -197,7 +200,7 @@ class Slice:
         """Overwrite the slice, in place if it is in memory."""
         self.check_home()
         check_values(values, self.dtype, repr(self.name))
-        with self.home.owner.lock:
+        with self.home.owner.assigning():
             self.check_use(Use.REPLACE, "change")
             if self.array is None:
                 self.adopt(allocation.copied(values, self.dtype))
@@ -205,9 +208,12 @@ class Slice:
                 np.copyto(self.values("change"), values, casting="unsafe")
             self.source = ""
             self.set_interim(None)
+            if self.link:
+                self.link.written([self])
 
     def assign(self, value: Any) -> None:
-        if value is self.array:
+        if value is self.array:  # as in `p.data -= ...`
+            note_written([self])
             return
         array = as_array(value, repr(self.name))
         if array.shape != self.shape:
@@ -236,6 +242,8 @@ class Slice:
         elif self.placement.layout is None:
             self.recipe = None
             self.place(self.placement, allocation.copied(part(given, self.box), self.dtype))
+            if self.link:
+                self.link.adopted(self)
         else:
             self.recipe = MetaTensor(FromArray(given), shape, self.dtype)
 

@@ -1,56 +1,48 @@
-"""`TorchGradient`: a gradient that is a PyTorch tensor's own, so that both libraries always see the same."""
+"""The gradients of PyTorch's weights. Whether one is frozen is its tensor's `requires_grad`."""
 
-import operator
 import weakref
 from typing import Any
 
-import numpy as np
 import torch
 
-from shardparam.base.dtypes import NAMES
 from shardparam.gradients import values
 from shardparam.gradients.buffers import Buffer
-from shardparam.gradients.gradient import Gradient, Mark, Parts
+from shardparam.gradients.gradient import ArrayGradient, Gradient, Mark, Parts
 from shardparam.gradients.sparse import SelectedRows
 from shardparam.gradients.values import Value
 from shardparam.slices.slice import Slice
+from shardparam.torch.arrays import to_torch
+from shardparam.torch.guards import own_grad, set_own_grad
+from shardparam.torch.internals import version_of
 
-_version_of = operator.attrgetter("_version")  # autograd's count of in-place edits, which has no public name
-
-
-def to_torch(array: np.ndarray) -> Any:
-    """A tensor in the same memory."""
-    if NAMES[array.dtype] == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+_FROZEN: Any = property(
+    lambda self: not self.tensor.requires_grad, lambda self, flag: self.tensor.requires_grad_(not flag)
+)
 
 
 class TorchGradient(Gradient):
-    """PyTorch keeps one tensor and adds to it. That is the reduced part until it changes, and else the local one."""
+    """The tensor's own `grad`, so that both libraries always see the same.
+
+    PyTorch keeps one tensor and adds to it. That is the reduced part until it changes, and else the local one.
+    """
 
     def __init__(self, slice: Slice, tensor: Any) -> None:
         super().__init__(slice)
-        self._tensor = tensor
+        self.tensor = tensor
         self._seen: tuple[weakref.ref[Any], int] | None = None  # the tensor's gradient and its version, when last seen
         self._is_reduced = self._holds_reduced = False
         self._edits = 0
 
-    @property
-    def frozen(self) -> bool:
-        return not self._tensor.requires_grad
-
-    @frozen.setter
-    def frozen(self, flag: bool) -> None:
-        self._tensor.requires_grad_(not flag)
+    frozen = _FROZEN
 
     def _look(self) -> Any:
         """The tensor's gradient, having noted what PyTorch has done to it."""
-        grad, seen = self._tensor.grad, self._seen
+        grad, seen = own_grad(self.tensor), self._seen
         is_same = seen is not None and seen[0]() is grad
         if grad is None:
             self._seen, self._is_reduced, self._holds_reduced = None, False, False
-        elif not (seen and is_same and seen[1] == _version_of(grad)):
-            self._seen, self._edits = (weakref.ref(grad), _version_of(grad)), self._edits + 1
+        elif not (seen and is_same and seen[1] == version_of(grad)):
+            self._seen, self._edits = (weakref.ref(grad), version_of(grad)), self._edits + 1
             self._is_reduced, self._holds_reduced = False, self._holds_reduced and is_same
         return grad
 
@@ -63,8 +55,8 @@ class TorchGradient(Gradient):
                 grad = torch.sparse_coo_tensor(rows, array, self.slice.shape, check_invariants=False)
             elif value is not None:
                 grad = to_torch(value if is_fresh else value.copy())
-        self._tensor.grad = grad
-        self._seen = None if grad is None else (weakref.ref(grad), _version_of(grad))
+        set_own_grad(self.tensor, grad)
+        self._seen = None if grad is None else (weakref.ref(grad), version_of(grad))
 
     def total(self) -> Value | None:
         grad = self._look()
@@ -99,7 +91,8 @@ class TorchGradient(Gradient):
             self._publish(values.scaled(value, factor), is_fresh=True)
 
     def clear(self) -> None:
-        self._tensor.grad = self._seen = None
+        set_own_grad(self.tensor, None)
+        self._seen = None
         self._is_reduced = self._holds_reduced = False
 
     def edits(self) -> int:
@@ -126,3 +119,14 @@ class TorchGradient(Gradient):
     def take_reduced(self, reduced: Value | Buffer | None) -> None:
         self._publish(reduced.array if isinstance(reduced, Buffer) else reduced, is_fresh=False)
         self._is_reduced = self._holds_reduced = reduced is not None
+
+
+class ScatteredGradient(ArrayGradient):
+    """That of a sharded weight, whose tensor has a `grad` only until its unit's backward ends."""
+
+    frozen = _FROZEN
+
+    def __init__(self, slice: Slice, tensor: Any) -> None:
+        self.tensor, is_trained = tensor, tensor.requires_grad
+        super().__init__(slice)
+        tensor.requires_grad_(is_trained)

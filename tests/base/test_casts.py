@@ -61,3 +61,10 @@ def test_assignment_neither_wraps_nor_overflows(value, dtype):
         with pytest.raises(ValueError, match="cannot hold"):
             mistake(value)
     assert not p.data.any()
+
+
+def test_a_first_value_that_overflows_is_refused():
+    with pytest.raises(ValueError, match="cannot hold"):
+        sp.initializer(1e5, (2,), "float16")
+    with pytest.raises(ValueError, match="cannot hold"):
+        sp.Parameter([1e50], "w")

@@ -3,6 +3,7 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
+import safetensors.numpy
 from expect import close, noise, two_axes
 from safetensors.numpy import save_file
 
@@ -82,3 +83,22 @@ def test_a_packed_weight_is_not_taken_for_a_missing_one(tmp_path):
     save_file({"fc.qweight": np.zeros((1, 10), np.int32)}, tmp_path / "model.safetensors")
     with pytest.raises(sp.CheckpointError, match=r"packed into 'fc\.qweight'"):
         sp.load(tmp_path, [sp.Parameter(np.zeros(SHAPE), "fc.weight")], strict=False)
+
+
+def test_int8_is_never_taken_for_its_values(tmp_path):
+    stored = {"weight": np.full(2, 100, "i1"), "weight_scale": np.float32([0.25]), "weight_zero_point": np.int8([0])}
+    safetensors.numpy.save_file(
+        stored | {"pos": np.int16([3]), "pos_offset": np.int16([1])}, tmp_path / "m.safetensors"
+    )
+    with pytest.raises(sp.CheckpointError, match="not its values"):
+        sp.open_checkpoint(tmp_path)["weight"].astype("f4").read()
+    params = [sp.Parameter([0.0] * 2, "weight"), sp.Parameter([0.0], "weight_zero_point"), sp.Parameter([0.0], "pos")]
+    sp.load(tmp_path, params, strict=False)
+    assert [p.data[0] for p in params] == [25, 0, 3]
+
+
+@pytest.mark.parametrize("files", [("model.fp16", "head"), ("model", "model.vision")])
+def test_only_a_repeat_of_the_same_weights_is_passed_over(files, tmp_path):
+    for name in files:
+        safetensors.numpy.save_file({name: np.zeros(1)}, tmp_path / f"{name}.safetensors")
+    assert sp.open_checkpoint(tmp_path).keys() == set(files)

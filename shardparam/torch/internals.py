@@ -1,0 +1,24 @@
+"""What we need of PyTorch that has no public name, in one place. Its own FSDP and checkpointing use the same."""
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+version_of = attrgetter("_version")  # autograd's count of a tensor's in-place edits
+base_of = attrgetter("_base")  # the tensor that a view is of
+set_versions = attrgetter("_C._autograd._unsafe_set_version_counter")(torch)
+at_end_of_backward = attrgetter("autograd.Variable._execution_engine.queue_callback")(torch)
+ignoring_subclasses = attrgetter("_C.DisableTorchFunctionSubclass")(torch)
+tree_leaves, tree_map = attrgetter("tree_leaves", "tree_map")(attrgetter("utils._pytree")(torch))
+_backward_number = attrgetter("_C._current_graph_task_id")(torch)
+
+
+def is_in_backward() -> bool:
+    return _backward_number() != -1
+
+
+def registries(module: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """A module's own parameters, buffers and submodules. The public iterators skip repeats, and are far slower."""
+    fields = vars(module)
+    return fields["_parameters"], fields["_buffers"], fields["_modules"]

@@ -1,0 +1,185 @@
+"""`from_torch`: a module's `state_dict` as parameters, and the layouts that `shard` and `tensor_parallel` give them."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+
+from shardparam.base.dtypes import as_array
+from shardparam.base.errors import WrongTypeError, check_flag
+from shardparam.init.initializer import FromArray
+from shardparam.init.meta import MetaTensor, initializer
+from shardparam.layout.layout import Layout
+from shardparam.parameters.parameter import Parameter
+from shardparam.parameters.parameter_tuple import ParameterTuple
+from shardparam.parameters.variable import Variable
+from shardparam.runtime.mesh import Mesh
+from shardparam.runtime.world import world
+from shardparam.torch.arrays import numpy_dtype
+from shardparam.torch.batch_norm import SyncForward
+from shardparam.torch.gradient import ScatteredGradient, TorchGradient
+from shardparam.torch.guards import Guard, find_guard, set_own_grad
+from shardparam.torch.internals import ignoring_subclasses
+from shardparam.torch.inventory import Entry, Kind, refuse_overlaps, take_inventory
+from shardparam.torch.lazy_storage import pending_of
+from shardparam.torch.module_link import ModuleLink, Tie
+from shardparam.torch.plan import COLUMN, PARTIAL, Planned, read_plan
+from shardparam.torch.sharding import Sharding
+from shardparam.torch.tensor_parallel import TensorParallel, split_weights
+from shardparam.torch.unit import Unit
+from shardparam.torch.units import choose_units, owners_of_weights
+
+
+class _Borrowed(FromArray):
+    """A tensor's values until they are cut, without a copy."""
+
+    def __init__(self, tensor: Any, name: str) -> None:
+        self.array = as_array(tensor, repr(name))
+
+
+class _Axes(NamedTuple):
+    mesh: Mesh | None
+    shard: str | None
+    tensor_parallel: str | None
+
+    @classmethod
+    def checked(cls, mesh: Any, shard: Any, tensor_parallel: Any) -> "_Axes":
+        named = [axis for axis in (shard, tensor_parallel) if axis is not None]
+        if not all(isinstance(axis, str) for axis in named):
+            raise WrongTypeError(f'shard and tensor_parallel each name an axis of the mesh, such as "dp", not {named}')
+        if mesh is None and named:
+            if len(named) > 1:
+                raise ValueError("shard with tensor_parallel needs a mesh, such as sp.Mesh(dp=-1, tp=2)")
+            mesh = Mesh(**{named[0]: -1})
+        if mesh is not None and not isinstance(mesh, Mesh):
+            raise WrongTypeError(f"mesh must be an sp.Mesh, not {mesh!r}")
+        if mesh is not None and named:
+            mesh[tuple(named)]  # refuses an axis that it lacks, or that is named twice
+        return cls(mesh, shard, tensor_parallel)
+
+    def layout(self, tensor: Any, split_dim: int | None, is_partial: bool) -> Layout | None:
+        """A weight is sharded along its first dim that has something for every rank, or else its longest."""
+        is_sharded = self.shard is not None and tensor.is_floating_point() and tensor.dim() > 0
+        if self.mesh is None or not (is_sharded or is_partial or split_dim is not None):
+            return None
+        entries: list[tuple[str, ...]] = [()] * tensor.dim()
+        if split_dim is not None and self.tensor_parallel:
+            entries[split_dim] = (self.tensor_parallel,)
+        if is_sharded and self.shard:
+            sizes, ranks = self.mesh.layout(*entries).slice_shape(tensor.shape, 0), self.mesh[self.shard].size
+            entries[next((d for d, size in enumerate(sizes) if size >= ranks), sizes.index(max(sizes)))] += (
+                self.shard,
+            )
+        return self.mesh.layout(*entries)
+
+
+def _split_dims(plan: list[Planned], entries: list[Entry]) -> dict[int, int]:
+    """By a split weight's `id`."""
+    dims = {id(w): 0 if p.style == COLUMN else 1 for p in plan if p.style != PARTIAL for w in split_weights(p)}
+    styles = {planned.module: planned.style for planned in plan}
+    for entry in entries:
+        if id(entry.tensor) in dims and len({styles.get(owner) for owner, _ in entry.places}) > 1:
+            raise ValueError(f"{' and '.join(map(repr, entry.names))} are tied, but the plan does not split them alike")
+    return dims
+
+
+def _member(entry: Entry, layout: Layout | None, partial: tuple[str, ...]) -> Variable:
+    """Lazy if its tensor is or if it is to be cut, and else in the tensor's own memory."""
+    name, tensor, pending = entry.names[0], entry.tensor, pending_of(entry.tensor)
+    shape, dtype = tuple(tensor.shape), numpy_dtype(tensor.dtype, repr(name))
+    if entry.kind is Kind.EXTRA:
+        return Variable(as_array(tensor, repr(name)), name, persistable=True)
+    recipe = pending.recipe if pending else None
+    value = MetaTensor(recipe or _Borrowed(tensor, name), shape, dtype) if recipe or layout else None
+    declared = value or initializer(0, shape, dtype)
+    is_weight = entry.kind is Kind.WEIGHT
+    member = (
+        Parameter(declared, name, layout=layout, partial_grad=partial)
+        if is_weight
+        else Variable(declared, name, persistable=True)
+    )
+    if value is None:
+        if not tensor.is_contiguous():
+            tensor.data = tensor.data.contiguous()
+        member.slice.recipe = None
+        member.slice.adopt(as_array(tensor, repr(name)))
+    return member
+
+
+def _link(module: Any, entries: list[Entry], members: list[Variable], shard: str | None) -> ModuleLink:
+    link = ModuleLink(module, {member.slice: Tie(entry) for member, entry in zip(members, entries)})
+    for member, (slice, tie) in zip(members, link.ties.items()):
+        slice.link, slice.fixed_by = link, "it belongs to a PyTorch module; choose its layout in sp.from_torch"
+        tie.is_sharded = shard is not None and member.layout is not None and member.ndim > 0
+        if isinstance(member, Parameter):
+            member.gradient = (ScatteredGradient if tie.is_sharded else TorchGradient)(slice, tie.tensor)
+            if member.layout or find_guard(tie.tensor):
+                guard = Guard.of(tie.tensor)
+                guard.name, guard.copy, guard.link = repr(slice.name), None, link if member.layout else None
+                set_own_grad(tie.tensor, None)
+        if member.is_init and tie.entry.kind is not Kind.EXTRA:
+            tie.note_address()
+    return link
+
+
+def _shard(link: ModuleLink, members: list[Variable], axis: str, chosen: list[Any], regather: bool) -> None:
+    owners, weights = owners_of_weights(link.module, chosen), defaultdict[Any, dict[Parameter, Any]](dict)
+    for member in members:
+        if isinstance(member, Parameter) and (tie := link.ties[member.slice]).is_sharded:
+            weights[owners[id(tie.tensor)]][member] = tie.tensor
+    names = {module: repr(name) if name else "the root module" for name, module in link.module.named_modules()}
+    units = {module: Unit(names[module], axis, its) for module, its in weights.items()}
+    by_slice = {p.slice: units[module] for module, its in weights.items() for p in its}
+    with ignoring_subclasses():
+        for slice in by_slice:
+            link.ties[slice].note_address()
+    link.sharding = Sharding(link, units, by_slice, regather)
+
+
+def from_torch(
+    module: Any, mesh: Any, shard: Any, units: Any, regather: bool, tensor_parallel: Any, plan: Any, sync_buffers: bool
+) -> ParameterTuple:
+    """`sp.from_torch`. Whatever it refuses, it refuses before it changes the module."""
+    if not isinstance(module, torch.nn.Module):
+        raise WrongTypeError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
+    check_flag(regather, "regather"), check_flag(sync_buffers, "sync_buffers")
+    if (shard is None and (units is not None or not regather)) or (tensor_parallel is None and plan is not None):
+        raise ValueError("units and regather need shard=, and plan needs tensor_parallel=")
+    axes, entries = _Axes.checked(mesh, shard, tensor_parallel), take_inventory(module)
+    for entry in entries:
+        if (guard := find_guard(entry.tensor)) and (guard.link or (guard.reasons and not guard.copy)):
+            raise ValueError(
+                f"{entry.names[0]!r} has been through sp.from_torch already; use the tuple that it returned"
+            )
+    refuse_overlaps(entries)
+    chosen = choose_units(module, units) if shard else []
+    comm = axes.mesh[tensor_parallel] if axes.mesh and tensor_parallel else None
+    planned = read_plan(module, plan, comm.size) if comm else []
+    dims = _split_dims(planned, entries)
+    partial = {id(weight) for p in planned if p.style == PARTIAL for weight in p.module.parameters()} - dims.keys()
+    members = []
+    for entry in entries:
+        key, is_weight = id(entry.tensor), entry.kind is Kind.WEIGHT
+        layout = axes.layout(entry.tensor, dims.get(key), key in partial) if is_weight else None
+        members.append(_member(entry, layout, (tensor_parallel,) * (key in partial)))
+    borrowed = {member for member in members if isinstance(member.init_mode, _Borrowed)}
+    link = _link(module, entries, members, shard)
+    if shard:
+        _shard(link, members, shard, chosen, regather)
+    if comm:
+        TensorParallel(link, tensor_parallel, comm, planned)
+    _synchronize(link, members, axes, sync_buffers)
+    if borrowed:  # the module had values, and has them again: rank 0's
+        ParameterTuple(member for member in members if member.is_init or member in borrowed).init_data()
+    return ParameterTuple(members)
+
+
+def _synchronize(link: ModuleLink, members: list[Variable], axes: _Axes, sync_buffers: bool) -> None:
+    comm = world()
+    if sync_buffers and comm.size > 1:
+        link.buffers = ParameterTuple(member for member in members if not isinstance(member, Parameter))
+    if axes.mesh and axes.tensor_parallel:  # along that axis the samples are the same
+        comm = axes.mesh[tuple(axis for axis in axes.mesh.axis_names if axis != axes.tensor_parallel)]
+    for module in link.module.modules():
+        if isinstance(module, torch.nn.SyncBatchNorm):
+            module.forward = SyncForward(module, comm, link)

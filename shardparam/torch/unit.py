@@ -1,0 +1,128 @@
+"""`Unit`: some sharded weights, which are made whole together and whose gradients leave together."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardparam.base import allocation
+from shardparam.comm.group import Details
+from shardparam.gradients.gathering import Gathering
+from shardparam.gradients.gradient import Gradient, Mark
+from shardparam.parameters.parameter import Parameter
+from shardparam.torch.arrays import to_torch
+from shardparam.torch.gradient import TorchGradient
+from shardparam.torch.guards import Guard, own_grad, set_own_grad
+from shardparam.torch.internals import ignoring_subclasses, set_versions, version_of
+
+_ALIGNMENT = 64
+
+
+class Unit:
+    """The whole weights keep their addresses for good, so what autograd has saved of them is right again after each
+    fetch. Between fetches their pages go back to the system, and their versions are raised, so that autograd objects.
+    """
+
+    def __init__(self, name: str, axis: str, weights: dict[Parameter, Any]) -> None:
+        self.name, self._tensors = name, list(weights.values())
+        slices, gradients = [p.slice for p in weights], [p.gradient for p in weights]
+        self._world = world = slices[0].world
+        details = Details.of(f"{slice.name!r} {slice.declaration}" for slice in slices)
+        self._plan = Gathering(world, slices, gradients, axis, details)
+        inside = list(self._plan.split.values())
+        sizes = [-(-int(np.prod(s.shape)) * s.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for s in inside]
+        self._memory = allocation.Reservation(sum(sizes))
+        starts = np.cumsum([0, *sizes]).tolist()
+        self._wholes = [np.ndarray(s.shape, s.dtype, self._memory.array, at) for s, at in zip(inside, starts)]
+        self._made: list[Gradient] = [TorchGradient(s, tensor) for s, tensor in zip(inside, self._tensors)]
+        self._guards = [Guard.of(tensor) for tensor in self._tensors]
+        self._reason = (
+            f"outside {name}, the unit that holds it, where this rank has only a slice; use it inside "
+            "`with sp.torch.gathered(module):`, or choose units= so that one unit covers every use"
+        )
+        with ignoring_subclasses():
+            for tensor, whole, guard, gradient in zip(self._tensors, self._wholes, self._guards, gradients):
+                tensor.data, guard.gradient = to_torch(whole), gradient
+        self._users, self._is_fetched = 0, False
+        self._versions: list[int] | None = None  # those under which autograd has saved the present values
+        self._block()
+
+    def holds(self, tensor: Any) -> bool:
+        """Whether a tensor lies in the unit's memory."""
+        return tensor.layout == torch.strided and self._memory.contains(tensor.data_ptr())
+
+    def open(self, call: str, is_kept_good: bool) -> None:
+        """Collective along the axis, unless the unit is open, or has been kept whole and that `is_kept_good`."""
+        if not self._users:
+            if not (self._is_fetched and is_kept_good):
+                self._fetch(call)
+            for tensor, guard in zip(self._tensors, self._guards):
+                guard.lift(tensor, "shard")
+        self._users += 1
+
+    def _fetch(self, call: str) -> None:
+        for guard in self._guards:
+            if "lazy" in guard.reasons:
+                raise guard.refusal(call)
+        with self._world.operation:
+            self._plan.group.agree(call)
+            self._plan.fetch(self._wholes)
+        with ignoring_subclasses():
+            if self._versions:
+                set_versions(self._tensors, self._versions)
+            self._versions, self._is_fetched = list(map(version_of, self._tensors)), True
+
+    def close(self, keep: bool) -> None:
+        self._users -= 1
+        if self._users:
+            return
+        with ignoring_subclasses():
+            versions = list(map(version_of, self._tensors))
+        edited = [guard.name for guard, a, b in zip(self._guards, versions, self._versions or versions) if a != b]
+        self._block()
+        if edited:
+            self.outdate()
+            raise RuntimeError(
+                f"{edited[0]} was changed in place while {self.name} ran, as Embedding's max_norm does, but that is a "
+                "temporary copy; change the slice instead, as params[name].data"
+            )
+        if not keep:
+            self.release()
+
+    def _block(self) -> None:
+        for tensor, guard in zip(self._tensors, self._guards):
+            guard.block(tensor, "shard", self._reason)
+
+    def release(self) -> None:
+        if self._is_fetched and not self._users:
+            self._is_fetched = False
+            self._memory.release()
+            torch.autograd.graph.increment_version(self._tensors)
+            if torch.is_autocast_enabled("cpu"):
+                torch.clear_autocast_cache()  # which would hold a copy of every unit
+
+    def outdate(self) -> None:
+        """The slices have changed, so no graph that has saved the old values may run."""
+        self.release()
+        self._versions = None
+
+    def reset(self) -> None:
+        """After a backward that has failed half way."""
+        self._users = 0
+        self._block()
+        self.release()
+        for tensor in self._tensors:
+            set_own_grad(tensor, None)
+
+    def has_gradients(self) -> bool:
+        return any(own_grad(tensor) is not None for tensor in self._tensors)
+
+    def send_gradients(self) -> bool:
+        """Collective over the world: average what PyTorch has made. Returns whether the ranks were weighted."""
+        loop = self._plan.running_loop()
+        weight, mark = (loop.pass_weight, None) if loop else (None, Mark(None, frozenset()))
+        with self._world.operation:
+            self._plan.average(self._made, f"the end of the backward of {self.name}", weight, mark)
+            for gradient in self._made:
+                gradient.clear()
+        return loop is not None

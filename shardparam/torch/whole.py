@@ -1,0 +1,76 @@
+"""`gathered`: a sharded or tensor-parallel module, whole for a while."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from shardparam.base.errors import WrongTypeError
+from shardparam.slices import reshard
+from shardparam.slices.interim import GATHERED, Use
+from shardparam.torch.arrays import to_torch
+from shardparam.torch.guards import Guard, find_guard, own_grad
+from shardparam.torch.module_link import ModuleLink
+
+
+def _digest(array: np.ndarray) -> int:
+    return xxhash.xxh3_64_intdigest(array.reshape(-1).view(np.uint8).data)
+
+
+@contextlib.contextmanager
+def _whole_weight(slice: Any, tensor: Any, guard: Guard) -> Iterator[None]:
+    slice.check_use(Use.READ, "gather")
+    values = reshard.gather(slice)
+    digest, interim, grad, reasons = _digest(values), slice.interim, own_grad(tensor), dict(guard.reasons)
+    for kind in reasons:
+        guard.lift(tensor, kind)
+    own, tensor.grad = tensor.data, None
+    try:
+        tensor.data = to_torch(values)
+        slice.set_interim(GATHERED)
+        yield
+        if _digest(values) != digest or tensor.grad is not None:
+            raise RuntimeError(
+                f"{slice.name!r} was {'changed' if tensor.grad is None else 'given a gradient'} inside "
+                "sp.torch.gathered, where it is a temporary copy; use sp.load or params[name].set_parameter_data, "
+                "and train outside the block"
+            )
+    finally:
+        tensor.grad, tensor.data = None, own
+        tensor.grad = grad
+        slice.set_interim(interim)
+        for kind, reason in reasons.items():
+            guard.block(tensor, kind, reason)
+
+
+@contextlib.contextmanager
+def _whole_model(link: ModuleLink) -> Iterator[None]:
+    link.follow_model()
+    with contextlib.ExitStack() as weights:
+        for slice, tie in link.ties.items():
+            if (guard := find_guard(tie.tensor)) and guard.reasons:
+                weights.enter_context(_whole_weight(slice, tie.tensor, guard))
+        link.is_whole = True
+        try:
+            yield
+        finally:
+            link.is_whole = False
+
+
+@contextlib.contextmanager
+def gathered(module: Any) -> Iterator[None]:
+    """Collective over the world: inside the block the module is whole on every rank, and makes no collective call.
+
+    It is for `generate`, `state_dict` and `save_pretrained`, which one rank may then call alone. The weights are
+    copies, so changing or training them raises. A module that is not split is left as it is.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise WrongTypeError(f"sp.torch.gathered takes the torch.nn.Module, not {type(module).__name__}")
+    guards = filter(None, map(find_guard, module.parameters()))
+    with contextlib.ExitStack() as models:
+        for link in dict.fromkeys(guard.link for guard in guards if guard.link and not guard.link.is_whole):
+            models.enter_context(_whole_model(link))
+        yield

@@ -1,0 +1,80 @@
+import pytest
+from torch_models import PLANS, assert_trains_as_one_process, batch_for, build, torch
+
+import shardparam as sp
+
+
+@pytest.mark.ranks(1, 2, 3, 4)
+@pytest.mark.parametrize("name", ["plain", "llama", "qwen3", "bert", "lora", "checkpointed"])
+def test_a_split_model_trains_as_one_process(name):
+    mesh = sp.Mesh(dp=1, tp=-1)
+    assert_trains_as_one_process(name, mesh["dp"], tensor_parallel="tp", plan=PLANS.get(name))
+
+
+@pytest.mark.ranks(4, 6)
+@pytest.mark.parametrize("shard", [None, "dp"])
+@pytest.mark.parametrize(("name", "autocast"), [("plain", False), ("qwen3", False), ("lora", False), ("llama", True)])
+def test_it_combines_with_replicas_and_sharding(name, autocast, shard):
+    mesh = sp.Mesh(dp=2, tp=-1)
+    options = {"mesh": mesh, "shard": shard, "tensor_parallel": "tp", "plan": PLANS.get(name)}
+    assert_trains_as_one_process(name, mesh["dp"], autocast, **options)
+
+
+@pytest.mark.ranks(2)
+def test_generate_gives_the_same_tokens():
+    model, prompt = build("llama").eval(), batch_for("llama", 0)[:1]
+    expected = model.generate(prompt, max_new_tokens=4, do_sample=False)
+    sp.from_torch(model, tensor_parallel="tp")
+    assert model.generate(prompt, max_new_tokens=4, do_sample=False).equal(expected)
+    with sp.torch.gathered(model):
+        assert sp.world().rank or model.generate(prompt, max_new_tokens=4, do_sample=False).equal(expected)
+
+
+@pytest.mark.ranks(2)
+def test_dropout_differs_on_what_is_split_and_nowhere_else():
+    layers = torch.nn.Linear(4, 200), torch.nn.Dropout(), torch.nn.Linear(200, 200), torch.nn.Dropout()
+    model, masks = torch.nn.Sequential(*layers), []
+    sp.from_torch(model, tensor_parallel="tp", plan={"0": "column", "2": "row"})
+    for dropout in layers[1::2]:
+        dropout.register_forward_hook(lambda _, __, out: masks.append((out == 0).numpy()))
+    torch.manual_seed(sp.world().rank)
+    model(torch.ones(1, 4))
+    inner, outer = map(sp.world().all_gather, masks)
+    assert (inner[0] != inner[1]).any() and (outer[0] == outer[1]).all()
+
+
+def fused():
+    return torch.nn.ModuleDict({"qkv": torch.nn.Linear(4, 12), "out": torch.nn.Linear(4, 4)})
+
+
+@pytest.mark.ranks(5)
+@pytest.mark.parametrize(
+    ("make", "plan", "message"),
+    [
+        (lambda: build("plain"), {"head": "diagonal"}, "'head' has the style 'diagonal'"),
+        (lambda: build("plain"), {"*.missing": "row"}, "matches no module"),
+        (lambda: build("plain"), None, "no tensor-parallel plan"),
+        (lambda: build("plain"), {"table": "column"}, "'table'.*Embedding"),
+        (lambda: build("llama"), None, "q_proj.*attention heads"),
+        (fused, {"qkv": "column", "out": "row"}, "'qkv'.*fused"),
+    ],
+)
+def test_a_plan_that_cannot_work_is_refused(make, plan, message):
+    with pytest.raises(ValueError, match=message):
+        sp.from_torch(make(), tensor_parallel="tp", plan=plan)
+
+
+@pytest.mark.ranks(2)
+def test_a_split_weight_is_used_only_by_its_linear():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 8)
+    sp.from_torch(layer, tensor_parallel="tp", plan={"linear1": "column", "linear2": "row", "*.out_proj": "row"})
+    with pytest.raises(RuntimeError, match=r"out_proj.weight.*outside the forward"):
+        layer(torch.ones(3, 8))
+
+
+@pytest.mark.ranks(2)
+def test_ranks_along_the_axis_need_the_same_inputs():
+    model = build("llama")
+    sp.from_torch(model, tensor_parallel="tp")
+    with pytest.raises(sp.CollectiveError, match="different inputs"):
+        model(batch_for("llama", sp.world().rank))

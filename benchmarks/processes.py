@@ -87,14 +87,21 @@ def startup():
     yield limited("`summary()` of 70 B values on 1,024 ranks", float(output(program("summary"))), 1, report.duration)
 
 
+def mib(amount):
+    return f"{amount:,.0f} MiB"
+
+
 @section
 def memory():
     for scale in (1, 10):
         with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
             found = json.loads(output(program("memory", folder, scale, ranks=2)))
-        for name, (own, mapped) in found.items():
-            row = limited(f"{name}, GPT-2 x {scale}", own, 64, lambda mib: f"{mib:.0f} MiB")
-            yield row | {"found": f"{own:.0f} MiB; {mapped:,.0f} MiB with mapped files"}
+        for name, peak in found.items():
+            yield limited(f"{name}, GPT-2 x {scale}", peak, 64, mib)
+    for layers, width in (6, 512), (20, 2048):
+        with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+            size, peak, limit = json.loads(output(program("sharded_memory", folder, layers, width, ranks=2)))
+        yield limited(f"a sharded transformer of {size / 1e6:,.0f} M, all its memory", peak, limit, mib)
     for ranks in (2, 4):
         share = float(output(program("state_share", ranks=ranks)))
         yield limited(f"AdamW state per rank over one process's, {ranks} ranks", share, 1.001 / ranks, ratio)

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -72,27 +71,48 @@ def summary():
     print(time.perf_counter() - start)
 
 
+def status(key):
+    return int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def extra(work, kept=0):
+    """MiB of peak memory on the fullest rank, beyond what the process had and the `kept` bytes."""
+    import shardparam as sp
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = status("VmRSS")
+    work()
+    return max(0, sp.world().all_reduce(status("VmHWM") - before - kept / 2**20, "max"))
+
+
+def sharded_memory(folder, layers, width):
+    """A transformer's peak from its construction to a save, and the limit: this rank's share of the parameters,
+    gradients and state, two units with their gradients, and 64 MiB. The activations are left to those 64."""
+    import torch
+
+    import shardparam as sp
+
+    def train(layers, width):
+        with sp.torch.lazy():
+            module = torch.nn.Sequential(
+                *(torch.nn.TransformerEncoderLayer(width, 8, 4 * width) for _ in range(layers))
+            )
+        optimizer = sp.optim.AdamW(sp.from_torch(module, shard="dp"))
+        for _ in range(2):
+            module(torch.ones(8, 1, width)).square().mean().backward()
+            optimizer.step()
+        sp.save(f"{folder}/c", optimizer.params, optimizer)
+        sizes.append(sum(p.numel() for p in module.parameters()))
+
+    sizes = []
+    train(1, 64)  # loads Numba, and PyTorch's kernels
+    peak, size = extra(lambda: train(int(layers), int(width))), 4 * sizes[1] / 2**20
+    tell([sizes[1], peak, 4 * size / sp.world().size + 4 * size / int(layers) + 64])
+
+
 def memory(folder, scale):
-    """MiB of peak memory beyond what the process had and what it must now hold: its own, and with mapped files."""
     import shardparam as sp
     from shardparam.checkpoint import catalog, merging
-
-    def status(key):
-        return int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-    def extra(work, kept=0):
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before, own, done = status("VmRSS"), [status("RssAnon")], threading.Event()
-
-        def watch():  # the system records no peak without mapped files
-            while not done.wait(0.001):
-                own.append(status("RssAnon"))
-
-        (watcher := threading.Thread(target=watch)).start()
-        work()
-        done.set(), watcher.join()
-        peaks = np.array([max(own) - own[0], status("VmHWM") - before]) - kept / 2**20
-        return sp.world().all_reduce(peaks, "max").clip(0).tolist()
 
     def merge():
         if sp.world().rank == 0:

@@ -12,6 +12,7 @@ import cases_collectives  # noqa: F401
 import cases_init  # noqa: F401
 import cases_rules  # noqa: F401
 import cases_steps  # noqa: F401
+import cases_torch  # noqa: F401
 import cases_training  # noqa: F401
 import torch.distributed as dist
 from report import line
@@ -19,7 +20,7 @@ from timing import CASES, COMM, measure
 
 import shardparam as sp
 
-ORDER = ["cases_init", "cases_steps", "cases_rules", "cases_collectives", "cases_checkpoints", "cases_training"]
+ORDER = [f"cases_{name}" for name in ("init", "steps", "rules", "collectives", "checkpoints", "training", "torch")]
 
 
 def main(suite, folder, pattern=""):

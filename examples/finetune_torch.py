@@ -1,12 +1,13 @@
-"""Fine-tune a PyTorch language model on a text file, with shardparam in place of DDP and its optimizer.
+"""Fine-tune a Hugging Face language model on a text file, without any rank holding the model while it trains.
 
 pip install torch transformers
-shardparam run -n 2 examples/finetune_torch.py --text README.md --out tuned
+shardparam run -n 6 examples/finetune_torch.py --tp 3 --text README.md --out tuned
 """
 
 import argparse
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import torch
 import transformers
@@ -14,11 +15,12 @@ import transformers
 import shardparam as sp
 
 
-def main():
+def arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path, required=True, metavar="FILE", help="UTF-8 text to learn")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder for the model")
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a Hugging Face name or a folder")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    parser.add_argument("--tp", type=int, default=1, help="tensor-parallel ranks; it must divide the model's heads")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--batch", type=int, default=4, help="sequences per step, over all ranks")
     parser.add_argument("--length", type=int, default=64, help="tokens per sequence")
@@ -29,34 +31,53 @@ def main():
         parser.error(f"cannot read {args.text} as UTF-8 text: {error}")
     if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
         parser.error(f"{args.out} is in use; choose a new folder")
+    if not Path(args.model).is_dir():
+        wanted = ["model*.safetensors*", "*config.json", "*token*.json", "vocab.json", "merges.txt"]
+        args.model = huggingface_hub.snapshot_download(args.model, allow_patterns=wanted)
+    args.tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    args.tokens = torch.tensor(args.tokenizer(text)["input_ids"])
+    if len(args.tokens) < args.length:
+        parser.error(f"{args.text} has {len(args.tokens)} tokens; give a longer text, or a --length of at most that")
+    return args
 
-    world = sp.world()
+
+def my_batches(args, step, dp):
+    """Sequences with their weights. A sharded model needs as many on every rank, so some count for nothing."""
+    starts = np.random.default_rng(step).integers(len(args.tokens) - args.length + 1, size=args.batch)
+    for first in range(0, args.batch, dp.size):
+        start = starts[min(first + dp.rank, args.batch - 1)]
+        yield args.tokens[None, start : start + args.length], float(first + dp.rank < args.batch)
+
+
+def main():
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    tokens = torch.tensor(tokenizer(text)["input_ids"])
-    if len(tokens) < args.length:
-        parser.error(f"{args.text} has {len(tokens)} tokens; give a longer text, or a --length of at most that")
-    # The model stays in eval mode: without dropout, the result does not depend on the number of ranks.
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model)
-    optimizer = sp.optim.AdamW(sp.from_torch(model), learning_rate=1e-4, grad_clip=sp.ClipGradByGlobalNorm(1.0))
+    args, world = arguments(), sp.world()
+    mesh, config = sp.Mesh(dp=-1, tp=args.tp), transformers.AutoConfig.from_pretrained(args.model)
+    with sp.torch.lazy():  # no weight is allocated
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    params = sp.from_torch(model, mesh=mesh, shard="dp", tensor_parallel="tp" if args.tp > 1 else None)
+    sp.load(args.model, params)  # each rank reads its slices only
+    rate = sp.optim.warmup_cosine(3e-4, args.steps // 10, args.steps)
+    opt = sp.optim.AdamW(params, rate, grad_clip=sp.ClipGradByGlobalNorm(1.0))
 
-    for step in range(args.steps):
-        starts = np.random.default_rng(step).integers(len(tokens) - args.length + 1, size=args.batch)
-        sequences, total = [tokens[None, start : start + args.length] for start in starts], 0.0
-        for batch in optimizer.accumulate(sequences[world.rank :: world.size]):  # a rank may have none
+    model.eval()  # without dropout, the result does not depend on the number of ranks
+    while opt.steps < args.steps:
+        total = 0.0
+        for batch, weight in opt.accumulate(my_batches(args, opt.steps, mesh["dp"]), weight=lambda pair: pair[1]):
             loss = model(batch, labels=batch).loss
             loss.backward()
-            total += loss.item()
-        optimizer.step()
-        mean = world.all_reduce(total) / args.batch
+            total += weight * loss.item()
+        opt.step()
+        mean = mesh["dp"].all_reduce(total) / args.batch
         if world.rank == 0:
-            print(f"step {step + 1:3}  loss {mean:.4f}")
+            print(f"step {opt.steps:3}  loss {mean:.4f}")
 
-    if world.rank == 0:
-        model.save_pretrained(args.out)
-        tokenizer.save_pretrained(args.out)
-        print(f"saved to {args.out}")
+    with sp.torch.gathered(model):
+        if world.rank == 0:
+            model.save_pretrained(args.out)
+            args.tokenizer.save_pretrained(args.out)
+            print(f"saved to {args.out}")
 
 
 if __name__ == "__main__":

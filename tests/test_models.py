@@ -7,10 +7,10 @@ from expect import same_bits
 from safetensors.numpy import load_file
 
 pytestmark = pytest.mark.models
-EXAMPLES = jobs.ROOT / "examples"
+EXAMPLES, SMOL = jobs.ROOT / "examples", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@pytest.mark.parametrize("model", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("model", ["openai-community/gpt2", SMOL])
 def test_in_through_a_mesh_and_out_bit_for_bit(model, tmp_path):
     from huggingface_hub import snapshot_download
 
@@ -53,11 +53,50 @@ def test_fine_tuning_exports_a_better_model(tmp_path):
 
     text = "Each rank holds a slice, and every slice has its replicas. " * 20
     (tmp_path / "text").write_text(text)
-    words = ["--text", tmp_path / "text", "--out", tmp_path / "out", "--steps", 4, "--batch", 3, "--length", 12]
+    words = ["--text", tmp_path / "text", "--out", tmp_path / "out", "--steps", 3, "--batch", 3, "--length", 12]
     jobs.passes(jobs.launch("run", 2, EXAMPLES / "finetune_torch.py", *words), timeout=600)
     tokens = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(text, return_tensors="pt").input_ids[:, :12]
     before, after = (
         transformers.AutoModelForCausalLM.from_pretrained(name)(tokens, labels=tokens).loss.item()
-        for name in ("distilbert/distilgpt2", tmp_path / "out")
+        for name in (SMOL, tmp_path / "out")
     )
     assert after < before - 1
+
+
+def test_smollm2_trains_on_two_by_three_ranks_and_resumes_on_two_as_one_process(tmp_path):
+    import torch
+    import transformers
+    from huggingface_hub import snapshot_download
+
+    folder = snapshot_download(SMOL, allow_patterns=["config.json", "model.safetensors"])
+    code = """
+        import torch, transformers
+        folder, checkpoint, tp = sys.argv[1:]
+        mesh, config = sp.Mesh(dp=2, tp=int(tp)), transformers.AutoConfig.from_pretrained(folder)
+        with sp.torch.lazy():
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        params = sp.from_torch(model, mesh=mesh, shard="dp", tensor_parallel="tp")
+        sp.load(folder, params)
+        opt, tokens = sp.optim.AdamW(params, 1e-4), torch.arange(100, 116).view(2, 8)
+        if tp == "1":
+            sp.load(checkpoint, params, opt)
+        mine = tokens[None, mesh["dp"].rank]
+        model(mine, labels=mine).loss.backward()
+        opt.step()
+        if tp == "3":
+            sp.save(checkpoint, params, opt)
+        else:
+            with torch.no_grad(), sp.torch.gathered(model):
+                if sp.world().rank == 0:
+                    made = model.generate(tokens[:1, :2], max_new_tokens=8, do_sample=False)
+                    print(model(tokens, labels=tokens).loss.item(), *made[0].tolist())
+        """
+    script = jobs.script(tmp_path, code)
+    jobs.passes(jobs.launch("run", 6, script, folder, tmp_path / "c", 3), timeout=600)
+    loss, *made = jobs.passes(jobs.launch("run", 2, script, folder, tmp_path / "c", 1), timeout=600).split()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    optimizer, tokens = torch.optim.AdamW(model.parameters(), 1e-4), torch.arange(100, 116).view(2, 8)
+    for _ in range(2):
+        optimizer.zero_grad(), model(tokens, labels=tokens).loss.backward(), optimizer.step()
+    assert float(loss) == pytest.approx(model(tokens, labels=tokens).loss.item(), rel=1e-3)
+    assert list(map(int, made)) == model.generate(tokens[:1, :2], max_new_tokens=8, do_sample=False)[0].tolist()

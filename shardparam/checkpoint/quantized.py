@@ -83,7 +83,9 @@ class Quantization:
         sound = type(sizes) is list and all(type(size) is int and size > 0 for size in sizes)
         if not (sound and sizes and len(sizes) <= len(tensor.shape)):
             raise self._refusal(
-                tensor.name, f"its {scale.name!r} is per block, but no config.json beside it gives weight_block_size"
+                tensor.name,
+                f"its {scale.name!r} is per block, but no config.json beside it gives weight_block_size as a list of "
+                "positive integers",
             )
         return (1,) * (len(tensor.shape) - len(sizes)) + tuple(sizes)
 

@@ -4,9 +4,9 @@ They lie side by side in huge pages, which the system provides five times faster
 copies faster. NumPy's own start 16 bytes into a small page, which also splits every other vector across cache lines.
 """
 
+import functools
 import itertools
 import math
-import mmap
 import os
 import threading
 
@@ -22,6 +22,7 @@ _NEVER_REUSED = 32 << 20  # from this size, glibc's malloc always asks the syste
 _CACHE_LINE = 64
 # A step walks four arrays at once, which at equal offsets in their pages would compete for the same cache sets.
 _GAPS_IN_KIB = itertools.cycle([37 * k % 128 for k in range(128)])
+_NAN_BYTES = 8 << 20
 
 
 def _map_huge(size: int) -> int:
@@ -75,20 +76,36 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return (np.empty if math.prod(shape) * dtype.itemsize < _NEVER_REUSED else zeros)(shape, dtype)
 
 
+@functools.cache
+def _file_of_nans() -> int:
+    descriptor = os.memfd_create("shardparam-nan")
+    os.write(descriptor, b"\xff" * _NAN_BYTES)  # NaN in every float dtype
+    return descriptor
+
+
 class Reservation:
     """Bytes that keep their address, while their pages come and go."""
 
     def __init__(self, nbytes: int) -> None:
         self._size = max(1, -(-nbytes // pages.PAGE)) * pages.PAGE
-        self._at = _map_huge(self._size)
+        self._at, self._is_released = _map_huge(self._size), False
         self.array = np.asarray(pages.Pages(self._at, self._size))
 
     def contains(self, address: int) -> bool:
         return self._at <= address < self._at + self._size
 
     def release(self) -> None:
-        """Give the pages back. The bytes then read as zeros."""
-        pages.advise(self._at, self._size, mmap.MADV_DONTNEED)
+        """Give the pages back. The bytes then read as NaN, so that no use of them can pass for right."""
+        for start in range(0, self._size, _NAN_BYTES):
+            pages.map_pages(min(_NAN_BYTES, self._size - start), _file_of_nans(), over=self._at + start)
+        self._is_released = True
+
+    def renew(self) -> None:
+        """Before the bytes are written again."""
+        if self._is_released:
+            pages.map_pages(self._size, over=self._at)
+            pages.advise(self._at, self._size, pages.HUGE)
+            self._is_released = False
 
 
 def copied(array: np.ndarray, dtype: np.dtype) -> np.ndarray:

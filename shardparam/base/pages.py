@@ -16,14 +16,22 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _REGION = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.mmap.argtypes, _libc.mmap.restype = (*_REGION, *[ctypes.c_int] * 3, ctypes.c_int64), ctypes.c_ssize_t
 _libc.munmap.argtypes, _libc.madvise.argtypes = _REGION, (*_REGION, ctypes.c_int)
+_libc.memcmp.argtypes = (ctypes.c_void_p, *_REGION)
+_FIXED = 0x10  # MAP_FIXED
 
 
-def map_pages(size: int, descriptor: int | None = None) -> int:
-    """The address of new zeros, or of a file's bytes, which are read-only."""
+def map_pages(size: int, descriptor: int | None = None, over: int | None = None) -> int:
+    """The address of new zeros, or of a file's bytes, which are read-only.
+
+    With `over` they replace the pages at that address, and a file's can be written, which copies them.
+    """
     if size >> 62:
         raise OverflowError(size)
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | (_FIXED if over else 0)
     if descriptor is None:
-        at = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+        at = _libc.mmap(over, size, access, flags | mmap.MAP_ANONYMOUS, -1, 0)
+    elif over:
+        at = _libc.mmap(over, size, access, flags, descriptor, 0)
     else:
         at = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
     if at == -1:
@@ -39,6 +47,10 @@ def unmap(at: int, size: int) -> None:
 def advise(at: int, size: int, advice: int) -> int:
     """`madvise` for every page that the bytes touch. Returns the error number, or 0."""
     return _libc.madvise(at - at % PAGE, size + at % PAGE, advice) and ctypes.get_errno()
+
+
+def are_equal(first: int, second: int, size: int) -> bool:
+    return not _libc.memcmp(first, second, size)
 
 
 class Pages:

@@ -7,6 +7,8 @@ import math
 
 import numpy as np
 
+from shardparam.base import pages
+from shardparam.base.addresses import address
 from shardparam.base.dtypes import read_only
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.group import Details
@@ -74,6 +76,16 @@ class Gathering:
             sends += [(j, mine) for j in range(size)]
             receives += [(j, piece_of(whole, cut.dim, size, j)) for j in range(size)]
         move(self.group, sends, receives)
+
+    def edited(self, wholes: list[np.ndarray]) -> list[Slice]:
+        """The slices that differ from their own piece of what was fetched."""
+        found = []
+        for (outside, inside), whole in zip(self.split.items(), wholes):
+            assert inside.placement.undone and outside.array is not None
+            piece = np.ascontiguousarray(piece_of(whole, inside.placement.undone.dim, self.group.size, self.group.rank))
+            if not pages.are_equal(address(piece), address(outside.array), piece.nbytes):
+                found.append(outside)
+        return found
 
     def average(self, made: list[Gradient], call: str, weight: float | None, mark: Mark | None) -> None:
         """Collective over the world: add the means of the gradients that were `made` inside to those outside.

@@ -1,13 +1,13 @@
 """Between tensors and arrays, in the same memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from shardparam.base.dtypes import NAMES, as_dtype
-from shardparam.torch.internals import tree_leaves
+from shardparam.torch.internals import tree_leaves, tree_map
 
 
 def to_torch(array: np.ndarray) -> Any:
@@ -20,12 +20,32 @@ def numpy_dtype(dtype: Any, owner: str) -> np.dtype:
     return as_dtype(str(dtype).removeprefix("torch."), owner)
 
 
+def _fields(value: Any) -> list[str]:
+    """Of an object that is a container of tensors."""
+    if isinstance(value, torch.distributions.Distribution):
+        return list(vars(value))
+    return list(getattr(type(value), "__dataclass_fields__", ()))
+
+
 def tensors_in(value: Any) -> Iterator[Any]:
-    """Those in nested containers, dataclasses and named tuples."""
+    """Those in nested containers, dataclasses and distributions."""
     for leaf in [value] if isinstance(value, torch.Tensor) else tree_leaves(value):
         if isinstance(leaf, torch.Tensor):
             yield leaf
         elif isinstance(leaf, dict | list | tuple):  # a subclass that PyTorch does not know
             yield from tensors_in(list(leaf.values() if isinstance(leaf, dict) else leaf))
-        elif hasattr(type(leaf), "__dataclass_fields__"):
-            yield from tensors_in([getattr(leaf, field, None) for field in leaf.__dataclass_fields__])
+        elif fields := _fields(leaf):
+            yield from tensors_in([getattr(leaf, field, None) for field in fields])
+
+
+def with_copies(value: Any, is_chosen: Callable[[Any], bool]) -> Any:
+    """The same containers, with a clone in place of each chosen tensor. Objects are changed in place."""
+
+    def replace(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.clone() if is_chosen(leaf) else leaf
+        for field in _fields(leaf):
+            object.__setattr__(leaf, field, with_copies(getattr(leaf, field, None), is_chosen))
+        return leaf
+
+    return tree_map(replace, value) if any(map(is_chosen, tensors_in(value))) else value

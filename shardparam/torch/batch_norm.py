@@ -7,8 +7,8 @@ import torch
 
 from shardparam.comm.communicator import Communicator
 from shardparam.gradients.accumulation import pass_weight
-from shardparam.slices.link import Link
 from shardparam.torch.collectives import all_reduce
+from shardparam.torch.module_link import ModuleLink
 
 
 def _with_scaled_gradient(x: Any, factor: float) -> Any:
@@ -18,7 +18,7 @@ def _with_scaled_gradient(x: Any, factor: float) -> Any:
 class SyncForward:
     """Takes the place of one module's `forward`. A copy of the module is an ordinary one until it is linked itself."""
 
-    def __init__(self, module: Any, comm: Communicator, link: Link) -> None:
+    def __init__(self, module: Any, comm: Communicator, link: ModuleLink) -> None:
         self._module, self._comm, self._link = module, comm, weakref.ref(link)
 
     def __reduce__(self) -> Any:
@@ -33,7 +33,7 @@ class SyncForward:
 
     def __call__(self, x: Any) -> Any:
         module, link = self._module, self._link()
-        if not module.training or x.dim() < 2:
+        if not module.training or x.dim() < 2 or (link and link.is_whole):
             return type(module).forward(module, x)
         weight = pass_weight(self._comm.transport.home)
         if link and weight is None and torch.is_grad_enabled():

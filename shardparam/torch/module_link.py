@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -39,6 +39,12 @@ class ModuleLink(Link):
         self.sharding: Any = None
         self.is_whole = False  # inside `sp.torch.gathered`
         self._structure = Structure(module)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a module that sp.from_torch has split cannot be copied or pickled; build another, and give it the "
+            "state_dict() from inside sp.torch.gathered"
+        )
 
     def follow_model(self) -> None:
         if self.sharding:

@@ -196,10 +196,10 @@ def _finish(storages: Storages) -> None:
         if issubclass(type(found), torch.Tensor) and (pending := pending_of(found)) in users:
             users[pending].append(found)
     for pending, tensors in users.items():
-        weights = [tensor for tensor in tensors if isinstance(tensor, torch.nn.Parameter)]
-        if len(weights) == 1 and all(map(pending.is_all_of, tensors)):
+        # An alias such as `weight.detach()` needs the values where they are.
+        if len(tensors) == 1 and isinstance(tensors[0], torch.nn.Parameter) and pending.is_all_of(tensors[0]):
             storages.spool(pending)
-            _guard(weights[0])
+            _guard(tensors[0])
         else:
             pending.fill()
             if (tensor := pending.tensor()) is not None:

@@ -7,13 +7,14 @@ call that began after that one ended.
 
 import functools
 import itertools
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
 
 from shardparam.slices.slice import Slice
-from shardparam.torch.arrays import tensors_in
-from shardparam.torch.internals import at_end_of_backward, base_of, is_in_backward, tree_map
+from shardparam.torch.arrays import tensors_in, with_copies
+from shardparam.torch.internals import at_end_of_backward, base_of, is_in_backward
 from shardparam.torch.module_link import ModuleLink
 from shardparam.torch.unit import Unit
 
@@ -32,10 +33,23 @@ def _nodes(value: Any) -> list[Any]:
     return [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
 
 
+def _own_modules(module: Any, units: Container[Any]) -> Iterator[Any]:
+    yield module
+    for child in module.children():
+        if child not in units:
+            yield from _own_modules(child, units)
+
+
+def _stored(modules: list[Any]) -> list[tuple[Any, str]]:
+    """Where they keep tensors as plain attributes, such as an auxiliary loss. These are outputs too."""
+    return [(own, key) for own in map(vars, modules) for key, value in own.items() if type(value) is torch.Tensor]
+
+
 class Sharding:
     def __init__(self, link: ModuleLink, units: dict[Any, Unit], by_slice: dict[Slice, Unit], regather: bool) -> None:
         self._link, self._by_slice, self._regather = link, by_slice, regather
         self._root, self._ticks = units.get(link.module), itertools.count()
+        self._modules = {unit: list(_own_modules(module, units)) for module, unit in units.items()}
         self._forwards: list[_Call] = []
         self._backwards: list[_Call] = []
         self._late: dict[Unit, None] = {}
@@ -54,7 +68,8 @@ class Sharding:
         if self._link.is_whole:
             return
         self.abandon_backward()
-        before = _nodes((args, kwargs)) if torch.is_grad_enabled() else []
+        stored = [own[key] for own, key in _stored(self._modules[unit])]
+        before = _nodes((args, kwargs, stored)) if torch.is_grad_enabled() else []
         unit.open(f"the forward of {unit.name}", is_kept_good=is_in_backward())
         self._forwards.append(_Call(unit, next(self._ticks), before))
 
@@ -62,13 +77,15 @@ class Sharding:
         if not self._forwards or self._forwards[-1].unit is not unit:
             return None  # it was never opened
         call = self._forwards.pop()
-        if any(map(unit.holds, tensors_in(output))):  # such as a table of positions, which is returned as it is
-            output = tree_map(lambda x: x.clone() if isinstance(x, torch.Tensor) and unit.holds(x) else x, output)
-        nodes = [node for node in _nodes(output) if not any(node is old for old in call.before)]
+        output, stored = with_copies(output, unit.holds), []  # such as a table of positions, returned as it is
+        for own, key in _stored(self._modules[unit]):
+            own[key] = with_copies(own[key], unit.holds)
+            stored.append(own[key])
+        nodes = [node for node in _nodes((output, stored)) if not any(node is old for old in call.before)]
         call.end, call.before = next(self._ticks), []
         for node in nodes:
             node.register_prehook(functools.partial(self._before_backward, call))
-        unit.close(keep=bool(nodes) and (unit is self._root or not self._regather))
+        unit.close(keep=bool(nodes) and (unit is self._root or not self._regather), after_forward=True)
         return output
 
     def _before_backward(self, call: _Call, _: Any) -> None:

@@ -1,19 +1,16 @@
-"""Running split `nn.Linear`s: their collectives, the check of the inputs, and dropout."""
+"""Running split `nn.Linear`s: their collectives, and dropout."""
 
 import functools
 from typing import Any
 
-import numpy as np
 import torch
-import xxhash
 
-from shardparam.base.dtypes import as_array
-from shardparam.base.errors import CollectiveError
 from shardparam.comm.communicator import Communicator
 from shardparam.init.streams import mix
-from shardparam.torch.arrays import tensors_in, to_torch
+from shardparam.torch.agreement import Agreement
 from shardparam.torch.collectives import all_reduce, fan_out
 from shardparam.torch.guards import Guard
+from shardparam.torch.internals import is_in_backward
 from shardparam.torch.module_link import ModuleLink
 from shardparam.torch.plan import COLUMN, PARTIAL, Planned
 
@@ -49,7 +46,8 @@ class _Generator:
 
 class TensorParallel:
     def __init__(self, link: ModuleLink, axis: str, comm: Communicator, plan: list[Planned]) -> None:
-        self._link, self._axis, self._comm, self._generator = link, axis, comm, _Generator(comm.rank)
+        self._link, self._comm, self._generator = link, comm, _Generator(comm.rank)
+        self._agreement, self._is_in_root = Agreement(axis, comm), False
         for planned in plan:
             if planned.style != PARTIAL:
                 reason = (
@@ -60,8 +58,26 @@ class TensorParallel:
                 for weight, guard in guards:
                     guard.block(weight, "split", reason)
                 planned.module.forward = functools.partial(self._forward, planned, guards)
-        link.module.register_forward_pre_hook(self._compare_inputs, with_kwargs=True)
-        link.module.register_forward_hook(lambda *_: self._generator.join(), always_call=True)
+        link.module.register_forward_pre_hook(self._enter_root, with_kwargs=True)
+        link.module.register_forward_hook(self._leave_root, always_call=True)
+        columns = {planned.module for planned in plan if planned.style == COLUMN}
+        for module in link.module.modules():  # LoRA drops out a column's input, which all ranks have
+            if getattr(module, "base_layer", None) in columns:
+                for dropout in getattr(module, "lora_dropout", {}).values():
+                    dropout.register_forward_pre_hook(lambda *_: self._generator.join())
+        uneven = {id(w) for p in plan for w in (p.module.parameters() if p.style == PARTIAL else split_weights(p))}
+        for name, weight in link.module.named_parameters():
+            if comm.size > 1 and weight.requires_grad and id(weight) not in uneven:
+                self._agreement.watch(name, weight)
+
+    def _enter_root(self, module: Any, args: Any, kwargs: Any) -> None:
+        self._is_in_root = True
+        if self._comm.size > 1 and not self._link.is_whole:
+            self._agreement.compare_inputs(module, args, kwargs)
+
+    def _leave_root(self, *_: Any) -> None:
+        self._is_in_root = False
+        self._generator.join()
 
     def _forward(self, planned: Planned, guards: list[tuple[Any, Guard]], input: Any) -> Any:
         module, linear = planned.module, torch.nn.functional.linear
@@ -70,6 +86,8 @@ class TensorParallel:
         reasons = [guard.lift(weight, "split") for weight, guard in guards]
         try:
             if planned.style == COLUMN:
+                if not (self._is_in_root or is_in_backward()):
+                    self._agreement.compare_activations(planned.name, input)
                 if module.training and self._comm.size > 1:
                     self._generator.part()
                 return linear(fan_out(input, self._comm), module.weight, module.bias)
@@ -85,26 +103,3 @@ class TensorParallel:
         finally:
             for (weight, guard), reason in zip(guards, reasons):
                 guard.block(weight, "split", reason or "")
-
-    def _compare_inputs(self, module: Any, args: Any, kwargs: Any) -> None:
-        """Collective along the axis. In training the ranks also take the first one's generator, for dropout."""
-        if self._link.is_whole or self._comm.size == 1:
-            return
-        inputs = xxhash.xxh3_64()
-        for tensor in tensors_in((args, dict(sorted(kwargs.items())))):
-            inputs.update(repr(tensor.shape).encode())
-            inputs.update(np.ascontiguousarray(as_array(tensor, "an input")).reshape(-1).view(np.uint8).data)
-        state = torch.default_generator.get_state().numpy() if module.training else np.empty(0, np.uint8)
-        with self._comm.operation:
-            mine = inputs.intdigest(), xxhash.xxh3_64_intdigest(state.data)
-            call = f"the forward of {type(module).__name__}, in {'training' if module.training else 'eval'} mode"
-            digests, states = zip(*self._comm.collect(call, mine))
-            if len(set(digests)) > 1:
-                other = next(rank for rank, digest in zip(self._comm.ranks, digests) if digest != digests[0])
-                raise CollectiveError(
-                    f"ranks {self._comm.ranks[0]} and {other} lie along {self._axis!r}, but were given different "
-                    "inputs; tensor-parallel ranks compute one batch together, so choose it by the rank along the "
-                    "other axes, and seed any sampling alike"
-                )
-            if len(set(states)) > 1:
-                torch.default_generator.set_state(to_torch(self._comm.broadcast(state)))

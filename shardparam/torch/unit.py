@@ -21,6 +21,7 @@ _ALIGNMENT = 64
 class Unit:
     """The whole weights keep their addresses for good, so what autograd has saved of them is right again after each
     fetch. Between fetches their pages go back to the system, and their versions are raised, so that autograd objects.
+    A view that the program has kept then reads as NaN.
     """
 
     def __init__(self, name: str, axis: str, weights: dict[Parameter, Any]) -> None:
@@ -66,19 +67,22 @@ class Unit:
                 raise guard.refusal(call)
         with self._world.operation:
             self._plan.group.agree(call)
+            self._memory.renew()
             self._plan.fetch(self._wholes)
         with ignoring_subclasses():
             if self._versions:
                 set_versions(self._tensors, self._versions)
             self._versions, self._is_fetched = list(map(version_of, self._tensors)), True
 
-    def close(self, keep: bool) -> None:
+    def close(self, keep: bool, after_forward: bool = False) -> None:
         self._users -= 1
         if self._users:
             return
         with ignoring_subclasses():
             versions = list(map(version_of, self._tensors))
         edited = [guard.name for guard, a, b in zip(self._guards, versions, self._versions or versions) if a != b]
+        if after_forward:  # an edit through `data` raises no version
+            edited += [repr(slice.name) for slice in self._plan.edited(self._wholes)]
         self._block()
         if edited:
             self.outdate()

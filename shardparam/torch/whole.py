@@ -32,7 +32,8 @@ def _whole_weight(slice: Any, tensor: Any, guard: Guard) -> Iterator[None]:
         tensor.data = to_torch(values)
         slice.set_interim(GATHERED)
         yield
-        if _digest(values) != digest or tensor.grad is not None:
+        is_replaced = values.size and (tensor.data_ptr(), tensor.shape) != (values.ctypes.data, values.shape)
+        if is_replaced or _digest(values) != digest or tensor.grad is not None:
             raise RuntimeError(
                 f"{slice.name!r} was {'changed' if tensor.grad is None else 'given a gradient'} inside "
                 "sp.torch.gathered, where it is a temporary copy; use sp.load or params[name].set_parameter_data, "

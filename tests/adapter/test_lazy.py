@@ -95,3 +95,10 @@ def test_a_lazy_model_loads_a_hugging_face_folder(shared_tmp_path):
     model, mesh = lazily(BUILDERS["llama"]), sp.Mesh(dp=-1, tp=min(2, world.size))
     sp.load(shared_tmp_path, sp.from_torch(model, mesh=mesh, shard="dp", tensor_parallel="tp"))
     assert loss_of(model, batch).item() == pytest.approx(loss_of(reference, batch).item(), abs=1e-6)
+
+
+def test_an_alias_of_a_weight_has_its_values():
+    with sp.torch.lazy():
+        model = torch.nn.Linear(50, 50)
+        alias = model.weight.detach()
+    assert alias.equal(torch.from_numpy(values(model)["weight"])) and alias.std() > 0.05

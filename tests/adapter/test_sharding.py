@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 from expect import close
 from torch_models import (
@@ -103,3 +105,49 @@ def test_a_graph_from_before_a_step_cannot_run(shard):
     optimizer.step()
     with pytest.raises(RuntimeError, match="inplace"):
         old.backward()
+
+
+class Leaky(torch.nn.Linear):
+    """Hands out its weights in every way but as a plain output."""
+
+    def forward(self, x):
+        out = torch.distributions.Normal(self.bias, super().forward(x).exp())
+        self.penalty, self.transposed, self.hidden = self.weight.square().sum(), self.weight.T, [self.weight[0]]
+        return out
+
+
+@pytest.mark.ranks(2)
+def test_what_a_unit_hands_out_is_right_or_nan():
+    def make():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(Leaky(3, 3).double())
+
+    model, reference = make(), make()
+    optimizers = sp.optim.SGD(sp.from_torch(model, shard="dp"), 0.01), torch.optim.SGD(reference.parameters(), 0.01)
+    for _ in range(2):
+        for module, optimizer in zip((model, reference), optimizers):
+            optimizer.zero_grad()
+            likelihood = module(torch.ones(3).double()).log_prob(torch.ones(3)).sum()
+            (module[0].penalty + module[0].transposed.exp().sum() - likelihood).backward()
+            optimizer.step()
+    assert_same_weights(model, reference, 1e-12)
+    with torch.no_grad():
+        model(torch.ones(3).double())
+        assert model[0].hidden[0].isnan().all()
+
+
+@pytest.mark.ranks(2)
+def test_no_edit_of_a_temporary_copy_is_lost():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4))
+    sp.from_torch(model, shard="dp")
+    with pytest.raises(RuntimeError, match="was changed inside"), sp.torch.gathered(model):
+        model[0].weight.data = model[0].weight.data * 0.5
+    with pytest.raises(TypeError, match="cannot be copied"), sp.torch.gathered(model):
+        copy.deepcopy(model)
+
+    def decay(module, _):
+        module.weight.data.mul_(0.9)
+
+    model[0].register_forward_pre_hook(decay)
+    with pytest.raises(RuntimeError, match=r"'0\.weight' was changed in place"):
+        model(torch.ones(4))

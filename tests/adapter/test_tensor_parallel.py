@@ -73,8 +73,32 @@ def test_a_split_weight_is_used_only_by_its_linear():
 
 
 @pytest.mark.ranks(2)
-def test_ranks_along_the_axis_need_the_same_inputs():
+@pytest.mark.parametrize("through_root", [False, True])
+def test_ranks_along_the_axis_need_the_same_inputs(through_root):
     model = build("llama")
     sp.from_torch(model, tensor_parallel="tp")
+    run = model if through_root else model.model
+    run(batch_for("llama", 0))
     with pytest.raises(sp.CollectiveError, match="different inputs"):
-        model(batch_for("llama", sp.world().rank))
+        run(batch_for("llama", sp.world().rank))
+
+
+@pytest.mark.ranks(2)
+def test_a_whole_weight_between_column_and_row_must_be_partial():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.PReLU(), torch.nn.Linear(8, 4))
+    sp.from_torch(model, tensor_parallel="tp", plan={"0": "column", "2": "row"})
+    with pytest.raises(sp.CollectiveError, match=r"'1\.weight'.*partial"):
+        model(torch.randn(5, 4)).sum().backward()
+
+
+@pytest.mark.ranks(2)
+def test_loras_dropout_of_a_columns_input_is_equal_on_all_ranks():
+    peft, masks = pytest.importorskip("peft"), []
+    model = peft.get_peft_model(build("llama"), peft.LoraConfig(target_modules=["v_proj"], lora_dropout=0.5)).train()
+    sp.from_torch(model, tensor_parallel="tp")
+    for module in (module for module in model.modules() if isinstance(module, torch.nn.Dropout)):
+        module.register_forward_hook(lambda _, __, out: masks.append((out == 0).numpy()))
+    model(batch_for("llama", 0))
+    first, second = sp.world().all_gather(masks[0][None])
+    assert first.any() and (first == second).all()

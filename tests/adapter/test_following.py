@@ -24,6 +24,14 @@ def test_members_are_the_state_dict_under_any_wrapper(tmp_path):
     assert plain[0].running_mean.equal(model[0].running_mean)
 
 
+@pytest.mark.parametrize("wrapper", ["_orig_mod", "_checkpoint_wrapped_module"])
+def test_a_checkpoint_with_a_wrappers_names_loads(wrapper, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False))
+    sp.save(tmp_path / "c", [sp.Parameter([[7.0]], f"0.{wrapper}.weight")])
+    sp.load(tmp_path / "c", sp.from_torch(model))
+    assert model[0].weight.item() == 7
+
+
 def test_a_tie_is_one_member_with_two_names():
     model = layers()
     model[1].weight = model[0].weight

@@ -8,6 +8,7 @@ import contextlib
 import os
 import re
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +17,7 @@ from shardparam.base import signals
 from shardparam.base.threads import OWN_PREFIX
 
 _get_ident = threading.get_ident
+_PAUSE_SECONDS = 0.1  # assignments that are closer than this count as one update
 
 
 class Owner:
@@ -29,6 +31,7 @@ class Owner:
         self.background: list[Any] = []  # a simulated rank's tasks, and its threads that are no daemons
         self.is_agreeing = False  # an operation has yet to find the other ranks, so it has changed nothing
         self.writers: list[None] = []  # an entry for each thread that waits to assign values
+        self._last_assignment = 0, 0.0  # by which thread, and when
         self._helper: threading.Thread | None = None
         self._holds: list[bool] = []  # for each open operation, whether it began to hold back signals
         _OWNERS.add(self)
@@ -67,7 +70,15 @@ class Owner:
         try:
             yield
         finally:
+            self._last_assignment = _get_ident(), time.monotonic()
             self.lock.release()
+
+    def has_interrupted_assignments(self) -> bool:
+        """Inside an operation: whether another thread waits to assign, or was assigning and is about to go on."""
+        thread, last = self._last_assignment
+        while not self.writers and thread != _get_ident() and time.monotonic() < last + _PAUSE_SECONDS:
+            time.sleep(0.002)
+        return bool(self.writers)
 
     def refusal(self) -> RuntimeError:
         return RuntimeError(

@@ -100,7 +100,7 @@ def _write_shard(contents: Contents, staging: str, from_lowest: set[str]) -> Che
         sums, again = write_file(path, entries, metadata, _copies(arrays())), list[str]()
         for _ in hashed(arrays(), again):
             pass
-        if again != sums.blocks or contents.world.operation.writers:
+        if again != sums.blocks or contents.world.operation.has_interrupted_assignments():
             raise CheckpointError(
                 "another thread changed the parameters while they were saved, so nothing was replaced; "
                 "save between updates, or update with an optimizer of sp.optim, which waits for a save"

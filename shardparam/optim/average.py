@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
-import xxhash
 
 from shardparam.base.dtypes import float64, widened
 from shardparam.base.errors import check_flag, check_integer, check_number
@@ -21,15 +20,12 @@ from shardparam.optim.state import Need, State, bytes_on_fullest_rank, count_in,
 from shardparam.parameters.parameter_tuple import ParameterTuple, as_tuple
 from shardparam.parameters.stored_state import StoredState
 from shardparam.parameters.variable import Variable
+from shardparam.slices.comparison import hash_of
 from shardparam.slices.interim import Use, averaged, torn_by
 from shardparam.slices.link import note_written
 
 if TYPE_CHECKING:
     from shardparam.optim.tasks import Task
-
-
-def _digest(array: np.ndarray) -> int:
-    return xxhash.xxh3_64_intdigest(array.reshape(-1).view(np.uint8).data)
 
 
 class Average(ABC):
@@ -145,10 +141,10 @@ class Average(ABC):
                 self._write_averages(tasks)
                 for slice in slices:
                     slice.set_interim(in_apply)
-                digests, self._is_applied = [_digest(slice.values("average")) for slice in slices], True
+                digests, self._is_applied = [hash_of(slice.values("average")) for slice in slices], True
             yield
             for slice in (
-                slice for slice, digest in zip(slices, digests) if _digest(slice.values("restore")) != digest
+                slice for slice, digest in zip(slices, digests) if hash_of(slice.values("restore")) != digest
             ):
                 raise RuntimeError(
                     f"{slice.name!r} was changed inside apply(), whose exit has now undone that; change it outside "

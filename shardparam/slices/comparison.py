@@ -28,6 +28,11 @@ def _hash(slice: Slice, seed: int) -> int:
     return xxhash.xxh3_64_intdigest(slice.values("compare").reshape(-1).view(np.uint8).data, seed)
 
 
+def hash_of(array: np.ndarray) -> int:
+    """Of a contiguous array's bytes, to tell later whether they have changed."""
+    return xxhash.xxh3_64_intdigest(array.reshape(-1).view(np.uint8).data)
+
+
 def digest(slice: Slice, number: int) -> int:
     """For `is_balanced`: of all of a slice, which has this number on every rank."""
     return _count(slice) * _hash(slice, number) if len(slice.replicas) > 1 else 0

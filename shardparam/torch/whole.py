@@ -4,27 +4,22 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
-import xxhash
 
 from shardparam.base.errors import WrongTypeError
 from shardparam.slices import reshard
+from shardparam.slices.comparison import hash_of
 from shardparam.slices.interim import GATHERED, Use
 from shardparam.torch.arrays import to_torch
 from shardparam.torch.guards import Guard, find_guard, own_grad
 from shardparam.torch.module_link import ModuleLink
 
 
-def _digest(array: np.ndarray) -> int:
-    return xxhash.xxh3_64_intdigest(array.reshape(-1).view(np.uint8).data)
-
-
 @contextlib.contextmanager
 def _whole_weight(slice: Any, tensor: Any, guard: Guard) -> Iterator[None]:
     slice.check_use(Use.READ, "gather")
     values = reshard.gather(slice)
-    digest, interim, grad, reasons = _digest(values), slice.interim, own_grad(tensor), dict(guard.reasons)
+    digest, interim, grad, reasons = hash_of(values), slice.interim, own_grad(tensor), dict(guard.reasons)
     for kind in reasons:
         guard.lift(tensor, kind)
     own, tensor.grad = tensor.data, None
@@ -33,7 +28,7 @@ def _whole_weight(slice: Any, tensor: Any, guard: Guard) -> Iterator[None]:
         slice.set_interim(GATHERED)
         yield
         is_replaced = values.size and (tensor.data_ptr(), tensor.shape) != (values.ctypes.data, values.shape)
-        if is_replaced or _digest(values) != digest or tensor.grad is not None:
+        if is_replaced or hash_of(values) != digest or tensor.grad is not None:
             raise RuntimeError(
                 f"{slice.name!r} was {'changed' if tensor.grad is None else 'given a gradient'} inside "
                 "sp.torch.gathered, where it is a temporary copy; use sp.load or params[name].set_parameter_data, "

@@ -10,7 +10,7 @@ import weakref
 from typing import NoReturn
 
 PAGE = mmap.PAGESIZE
-HUGE, POPULATE = 14, 22  # Linux's MADV_HUGEPAGE and MADV_POPULATE_READ; a system without them answers EINVAL
+HUGE = 14  # Linux's MADV_HUGEPAGE; a system without it answers EINVAL
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _REGION = (ctypes.c_void_p, ctypes.c_size_t)
@@ -56,8 +56,8 @@ def are_equal(first: int, second: int, size: int) -> bool:
 class Pages:
     """Owns mapped bytes, which `np.asarray` views. They are unmapped when the last view goes."""
 
-    def __init__(self, at: int, size: int, read_only: bool = False) -> None:
-        self.__array_interface__ = {"data": (at, read_only), "shape": (size,), "typestr": "|u1", "version": 3}
+    def __init__(self, at: int, size: int) -> None:
+        self.__array_interface__ = {"data": (at, False), "shape": (size,), "typestr": "|u1", "version": 3}
         weakref.finalize(self, unmap, at, size).atexit = False
 
     def __reduce__(self) -> NoReturn:

@@ -1,7 +1,6 @@
 """Finding a PyTorch model's weights among stored names: ties, `torch.compile`'s prefix, and another architecture."""
 
 import functools
-import re
 
 import numpy as np
 
@@ -9,15 +8,11 @@ from shardparam.base.errors import CheckpointError
 from shardparam.checkpoint.catalog import Catalog, Tensor
 from shardparam.layout.boxes import chunks, shape_of
 from shardparam.parameters.members import Members
+from shardparam.slices.link import without_wrappers
 from shardparam.slices.slice import Slice
 
-_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module)\.")  # of torch.compile and activation checkpointing
 _OF_ACTIVATIONS = ("input_scale", "output_scale", "k_scale", "v_scale")  # a quantizer's, which floats do not need
 _CHUNK_ELEMENTS = 1 << 20
-
-
-def _plain(name: str) -> str:
-    return _WRAPPERS.sub("", name)
 
 
 def _are_equal(a: Tensor, b: Tensor) -> bool:
@@ -39,21 +34,23 @@ class Names:
 
     @functools.cached_property
     def _by_plain_name(self) -> dict[str, Tensor]:
-        return {_plain(name): tensor for name, tensor in self._catalog.tensors.items()}
+        return {without_wrappers(name): tensor for name, tensor in self._catalog.tensors.items()}
 
     def find(self, key: str, slice: Slice) -> Tensor | None:
         """The tensor that is stored for a key, under any of its names."""
         names = [key, *slice.link.other_names(slice)] if slice.link else [key]
-        stored = (self._catalog.tensors.get(name) or self._by_plain_name.get(_plain(name)) for name in names)
+        stored = (self._catalog.tensors.get(name) or self._by_plain_name.get(without_wrappers(name)) for name in names)
         found = [tensor for tensor in stored if tensor]
-        first, others = found[0] if found else None, found[1:]
+        if not found:
+            return None
+        first, *others = found
         for other in others:
-            if first and other and not _are_equal(first, other):
+            if not _are_equal(first, other):
                 raise CheckpointError(
                     f"{first.name!r} and {other.name!r} are one tied weight, but {self._catalog.path} holds different "
                     "values for them; untie them in the model"
                 )
-        self.used.update(tensor.name for tensor in (first, *others) if tensor)
+        self.used.update(tensor.name for tensor in found)
         return first
 
     def check_architecture(self, members: Members) -> None:
@@ -64,7 +61,7 @@ class Names:
         for name in sorted(surplus):
             if name.rpartition(".")[2] in _OF_ACTIVATIONS:
                 continue
-            reasons = [link.contradiction(_plain(name)) for link in whole]
+            reasons = [link.contradiction(without_wrappers(name)) for link in whole]
             if reason := next(filter(None, reasons), None):
                 raise CheckpointError(
                     f"{self._catalog.path} holds {name!r}, but {reason}, so it is of another architecture; "

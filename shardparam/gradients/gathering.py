@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from shardparam.base import pages
-from shardparam.base.addresses import address
+from shardparam.base.addresses import address, dense
 from shardparam.base.dtypes import read_only
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.group import Details
@@ -82,7 +82,7 @@ class Gathering:
         found = []
         for (outside, inside), whole in zip(self.split.items(), wholes):
             assert inside.placement.undone and outside.array is not None
-            piece = np.ascontiguousarray(piece_of(whole, inside.placement.undone.dim, self.group.size, self.group.rank))
+            piece = dense(piece_of(whole, inside.placement.undone.dim, self.group.size, self.group.rank))
             if not pages.are_equal(address(piece), address(outside.array), piece.nbytes):
                 found.append(outside)
         return found

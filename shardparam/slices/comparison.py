@@ -24,13 +24,13 @@ def _count(slice: Slice) -> int:
     return 1 - len(slice.replicas) if slice.world.rank == slice.replicas[0] else 1
 
 
+def hash_of(array: np.ndarray, seed: int = 0) -> int:
+    """Of a contiguous array's bytes."""
+    return xxhash.xxh3_64_intdigest(array.reshape(-1).view(np.uint8).data, seed)
+
+
 def _hash(slice: Slice, seed: int) -> int:
-    return xxhash.xxh3_64_intdigest(slice.values("compare").reshape(-1).view(np.uint8).data, seed)
-
-
-def hash_of(array: np.ndarray) -> int:
-    """Of a contiguous array's bytes, to tell later whether they have changed."""
-    return xxhash.xxh3_64_intdigest(array.reshape(-1).view(np.uint8).data)
+    return hash_of(slice.values("compare"), seed)
 
 
 def digest(slice: Slice, number: int) -> int:

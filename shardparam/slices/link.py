@@ -1,8 +1,17 @@
 """`Link`: what ties slices to the tensors of another library, which uses the same values."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
+
+# The submodules that `torch.compile` and activation checkpointing put around a model's own.
+WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+_IN_A_NAME = re.compile(rf"({'|'.join(WRAPPERS)})\.")
+
+
+def without_wrappers(name: str) -> str:
+    return _IN_A_NAME.sub("", name)
 
 
 class Link(ABC):

@@ -9,7 +9,7 @@ import torch
 
 from shardparam.base.dtypes import as_array
 from shardparam.parameters.parameter_tuple import ParameterTuple
-from shardparam.slices.link import Link
+from shardparam.slices.link import WRAPPERS, Link
 from shardparam.slices.slice import Slice
 from shardparam.torch.arrays import to_torch
 from shardparam.torch.guards import find_guard
@@ -172,6 +172,6 @@ def _has(owner: Any, attribute: str) -> bool:
 
 def _unwrapped(module: Any) -> Any:
     """Within the wrappers whose own names a `state_dict` or a load leaves out."""
-    while module is not None and (inner := registries(module)[2].keys() & {"_orig_mod", "_checkpoint_wrapped_module"}):
+    while module is not None and (inner := registries(module)[2].keys() & WRAPPERS):
         module = registries(module)[2][inner.pop()]
     return module if module is not None else torch.nn.Identity()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardparam.base.errors import WrongTypeError
+from shardparam.slices.link import without_wrappers
 
 COLUMN, ROW, PARTIAL = "column", "row", "partial"
 _HUGGING_FACE = {"colwise": COLUMN, "rowwise": ROW, "replicated_with_grad_allreduce": PARTIAL}
@@ -40,7 +41,7 @@ def _default_plan(root: Any) -> dict[str, str]:
 def _matches(root: Any, plan: Mapping[str, str], is_default: bool) -> Iterator[Planned]:
     modules = dict(root.named_modules(remove_duplicate=False))
     # A wrapper such as activation checkpointing is in no `state_dict`'s names, and in no plan's.
-    plain = {re.sub(r"(_checkpoint_wrapped_module|_orig_mod)\.", "", name): module for name, module in modules.items()}
+    plain = {without_wrappers(name): module for name, module in modules.items()}
     for pattern, style in plan.items():
         names = [name for name in plain if fnmatch.fnmatchcase(name, pattern)]
         if not names and not is_default:  # a model's own plan also covers layers that its config leaves out

@@ -77,8 +77,8 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name == "bfloat16":  # made when first asked for
         return _named(name)
-    if name == "torch":
-        return _import_module("shardparam.torch")
+    if name in ("torch", "jax"):
+        return _import_module(f"shardparam.{name}")
     raise AttributeError(f"module 'shardparam' has no attribute {name!r}")
 
 

@@ -20,7 +20,7 @@ from shardparam.base import ambient
 from shardparam.base.errors import CollectiveError
 from shardparam.base.text import name_ranks
 from shardparam.comm.communicator import Communicator
-from shardparam.runtime import launcher, watch, workers
+from shardparam.runtime import jax_threads, launcher, watch, workers
 from shardparam.runtime.simulated import simulate
 from shardparam.runtime.world import world
 
@@ -103,8 +103,9 @@ def _world_of(transport: Any) -> Iterator[None]:
     here.world = Communicator.over(transport)
     token = ambient.CURRENT.set(here)
     try:
-        with workers.passing_on_ranks():
+        with workers.passing_on_ranks(), jax_threads.own_traces():
             yield
+        here.owner.catch_up()
     finally:
         ambient.CURRENT.reset(token)
         watch.serve_until(transport.finish())

@@ -51,7 +51,7 @@ def test_an_empty_text_is_refused(tmp_path):
         ("mindspore_triple", 4, r"(?s)slice 0, which starts with (\S+).*rank 2 holds slice 0, which starts with \1"),
         ("layerwise", 3, "1.0 2.0 3.0"),
         ("fully_sharded", 3, r"(?s)step  0  loss 0\.2.*step 99  loss 0\.0[0-4]"),
-        ("jax_gradients", 2, r"final loss 0\.00"),
+        ("jax_gradients", 4, r"final loss 0\.00"),
     ],
 )
 def test_short_examples(name, ranks, expected):

@@ -15,7 +15,7 @@ LEVELS = [
     {"parameters"},
     {"attributes"},
     {"optim", "checkpoint"},
-    {"torch"},
+    {"torch", "jax"},
     {""},
     {"cli", "testing"},
     {"__main__"},

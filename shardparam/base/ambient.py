@@ -1,5 +1,6 @@
 """Settings and counters that belong to one rank: the process's own, or a simulated rank's."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,6 +32,14 @@ class Ambient:
 _PROCESS = Ambient()
 CURRENT: ContextVar[Ambient] = ContextVar("shardparam_ambient", default=_PROCESS)
 current = CURRENT.get
+
+
+def run_as(here: Ambient, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    token = CURRENT.set(here)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        CURRENT.reset(token)
 
 
 def set_seed(seed: int) -> None:

@@ -10,7 +10,7 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from shardparam.base import signals
@@ -31,12 +31,16 @@ class Owner:
         self.background: list[Any] = []  # a simulated rank's tasks, and its threads that are no daemons
         self.is_agreeing = False  # an operation has yet to find the other ranks, so it has changed nothing
         self.writers: list[None] = []  # an entry for each thread that waits to assign values
+        self.stand_in: int | None = None  # a library's thread that is making a call for the program, as under `jit`
+        self.await_stand_ins: Callable[[], object] | None = None  # waits for the calls that this thread has left to it
         self._last_assignment = 0, 0.0  # by which thread, and when
         self._helper: threading.Thread | None = None
         self._holds: list[bool] = []  # for each open operation, whether it began to hold back signals
         _OWNERS.add(self)
 
     def __enter__(self) -> None:
+        if self.await_stand_ins:
+            self.catch_up()
         holds = _get_ident() == threading.main_thread().ident and signals.hold()
         try:
             self.lock.acquire()
@@ -58,6 +62,21 @@ class Owner:
         self.lock.release()
         if holds:
             signals.release()
+
+    def catch_up(self) -> None:
+        """Before an operation: those that the program has left to a stand-in come first."""
+        if self.await_stand_ins and self.stand_in != _get_ident():
+            self.await_stand_ins()
+
+    @contextlib.contextmanager
+    def standing_in(self) -> Iterator[None]:
+        """This thread's calls count as the main thread's."""
+        with self.lock:
+            self.stand_in = _get_ident()
+            try:
+                yield
+            finally:
+                self.stand_in = None
 
     @contextlib.contextmanager
     def assigning(self) -> Iterator[None]:

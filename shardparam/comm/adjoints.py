@@ -18,6 +18,7 @@ class Pair(NamedTuple):
 
     forward: Map | None
     backward: Map | None
+    shape: Shape  # of the result
 
 
 def _check(name: str, comm: Any, grad: Any = "same") -> None:
@@ -36,6 +37,10 @@ def _dim(name: str, shape: Shape, dim: Any) -> int:
     return int(dim) % len(shape)
 
 
+def _resized(shape: Shape, dim: int, length: int) -> Shape:
+    return (*shape[:dim], length, *shape[dim + 1 :])
+
+
 def _my_length(comm: Communicator, length: int) -> int:
     side = cut(length, comm.size, comm.rank)
     return side.stop - side.start
@@ -49,12 +54,12 @@ def _sides(name: str, comm: Communicator, length: int) -> list[slice]:
 
 def all_reduce(shape: Shape, comm: Communicator, grad: str) -> Pair:
     _check("all_reduce", comm, grad)
-    return Pair(comm.all_reduce, comm.all_reduce if grad == "sum" else None)
+    return Pair(comm.all_reduce, comm.all_reduce if grad == "sum" else None, shape)
 
 
 def fan_out(shape: Shape, comm: Communicator) -> Pair:
     _check("fan_out", comm)
-    return Pair(None, comm.all_reduce)
+    return Pair(None, comm.all_reduce, shape)
 
 
 def all_gather(shape: Shape, comm: Communicator, dim: int, grad: str) -> Pair:
@@ -70,13 +75,14 @@ def all_gather(shape: Shape, comm: Communicator, dim: int, grad: str) -> Pair:
         whole = comm.all_reduce(gradient) if grad == "sum" else gradient
         return whole[along(whole.shape, dim, sides[comm.rank])].copy()
 
-    return Pair(lambda x: comm.all_gather(x, dim), backward)
+    return Pair(lambda x: comm.all_gather(x, dim), backward, _resized(shape, dim, sides[-1].stop))
 
 
 def split(shape: Shape, comm: Communicator, dim: int) -> Pair:
     _check("split", comm)
     dim = _dim("split", shape, dim)
-    return Pair(lambda x: piece_of(x, dim, comm.size, comm.rank).copy(), lambda g: comm.all_gather(g, dim))
+    piece = _resized(shape, dim, _my_length(comm, shape[dim]))
+    return Pair(lambda x: piece_of(x, dim, comm.size, comm.rank).copy(), lambda g: comm.all_gather(g, dim), piece)
 
 
 def reduce_scatter(shape: Shape, comm: Communicator, dim: int) -> Pair:
@@ -93,6 +99,7 @@ def all_to_all(shape: Shape, comm: Communicator, split_dim: int, concat_dim: int
     if cut_at == join_at:
         stops = np.cumsum([_my_length(comm, side.stop - side.start) for side in sides]).tolist()
         sides = [slice(start, stop) for start, stop in zip([0, *stops], stops)]
+    result = _resized(_resized(shape, cut_at, _my_length(comm, shape[cut_at])), join_at, sides[-1].stop)
 
     def backward(gradient: np.ndarray) -> np.ndarray:
         out = np.empty(shape, gradient.dtype)
@@ -102,7 +109,7 @@ def all_to_all(shape: Shape, comm: Communicator, split_dim: int, concat_dim: int
             move(comm, sends, ((j, piece_of(out, cut_at, comm.size, j)) for j in range(comm.size)))
         return out
 
-    return Pair(lambda x: comm.all_to_all(x, cut_at, join_at), backward)
+    return Pair(lambda x: comm.all_to_all(x, cut_at, join_at), backward, result)
 
 
 class Collectives:

@@ -69,6 +69,8 @@ def _alone(method: Method) -> Method:
     @functools.wraps(method)
     def call(self: Group, /, *args: Any, **kwargs: Any) -> Any:
         owner = self.transport.home.owner
+        if owner.await_stand_ins:
+            owner.catch_up()
         with owner.lock:
             if owner.closed_by:
                 raise owner.refusal()

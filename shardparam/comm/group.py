@@ -92,7 +92,7 @@ class Group:
         owner = transport.home.owner
         if transport.setting:
             call += f" inside {transport.setting.name}"
-        if threading.get_ident() != owner.main.ident:
+        if threading.get_ident() not in (owner.main.ident, owner.stand_in):
             call += _FROM_THREAD + (owner.name_helper() or self._refuse_second_helper(call))
         value, conflict = self._compare(call, value, combine, details)
         owner.is_agreeing = False

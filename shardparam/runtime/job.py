@@ -162,6 +162,8 @@ def _leave(seconds: float = float("inf")) -> bool:
     Returns false if that took more than `seconds`.
     """
     _leaving.set()
+    with contextlib.suppress(Exception):  # JAX reports it by itself
+        ambient.current().owner.catch_up()
     started_by_program, lock = "mpi4py.MPI" in sys.modules, ambient.current().owner.lock
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()  # another rank's failure may end this one while it stays

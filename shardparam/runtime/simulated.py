@@ -16,7 +16,7 @@ from shardparam.base.errors import CollectiveError, check_integer
 from shardparam.base.text import name_ranks
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.transport import Span, Transport, report_seconds, user_line
-from shardparam.runtime import workers
+from shardparam.runtime import jax_threads, workers
 from shardparam.runtime.process_state import ProcessState
 
 Result = TypeVar("Result")
@@ -158,7 +158,9 @@ class _Simulation:
     def run_rank(self, rank: SimulatedTransport, work: Callable[[], Any]) -> None:
         try:
             if self.error is None:
-                self.results[rank.rank] = work()
+                with jax_threads.own_traces():
+                    self.results[rank.rank] = work()
+                rank.home.owner.catch_up()
                 if not workers.await_background(rank.home, self._patience) and self.size > 1:
                     self._patience = 0.0
                     sys.stderr.write(
@@ -257,7 +259,7 @@ def run_ranks(work: Callable[[], Result], ranks: int, state: ProcessState) -> li
     simulation = _Simulation(ranks, state)
     for _ in range(ranks):
         contextvars.copy_context().run(simulation.add_rank, work)
-    with workers.passing_on_ranks():
+    with workers.passing_on_ranks(), jax_threads.pool_for(ranks):
         simulation.supervise()
     for rank in simulation.ranks:
         if rank.thread and rank.thread.ident:

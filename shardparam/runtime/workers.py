@@ -64,14 +64,6 @@ class _Identity(tuple[int, int]):
         return _become, tuple(self)
 
 
-def _run_as(here: ambient.Ambient, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    token = ambient.CURRENT.set(here)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        ambient.CURRENT.reset(token)
-
-
 def _replacements() -> list[tuple[Any, str, Any]]:
     """Python passes no context to a thread, a pool's task or a spawned process. These pass on a simulated rank."""
     from concurrent.futures import ThreadPoolExecutor
@@ -86,13 +78,13 @@ def _replacements() -> list[tuple[Any, str, Any]]:
                 here.owner.started.append(thread)
             if not _submitting.get():  # ranks may share a pool, so its tasks carry the rank and its threads do not
                 here.owner.background += [thread] * (not thread.daemon)
-                thread.run = functools.partial(_run_as, here, thread.run)  # type: ignore[method-assign]
+                thread.run = functools.partial(ambient.run_as, here, thread.run)  # type: ignore[method-assign]
         start(thread)
 
     def submit_in_rank(pool: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         here, token = ambient.current(), _submitting.set(True)
         try:
-            future = submit(pool, _run_as, here, function, *args, **kwargs)
+            future = submit(pool, ambient.run_as, here, function, *args, **kwargs)
             if here.sealed:
                 here.owner.background.append(future)
                 future.add_done_callback(here.owner.background.remove)

@@ -34,7 +34,7 @@ class _Linear(torch.autograd.Function):
 def _apply(make_pair: Callable[..., Pair], x: Any, *arguments: Any) -> Any:
     if not isinstance(x, torch.Tensor):
         raise WrongTypeError(f"sp.torch.{make_pair.__name__} takes a tensor, not {type(x).__name__}")
-    forward, backward = make_pair(tuple(x.shape), *arguments)
+    forward, backward, _ = make_pair(tuple(x.shape), *arguments)
     if x.requires_grad and torch.is_grad_enabled():
         return _Linear.apply(x, forward, backward)
     return x if forward is None else _run(forward, x)

@@ -3,7 +3,7 @@
 import torch
 import transformers
 from cases_steps import Buckets, with_gradients
-from cases_training import transformer
+from cases_training import our_step, their_step, transformer
 from gpt2 import GPT2
 from timing import COMM, case, declare
 from torch.distributed.fsdp import fully_shard
@@ -13,18 +13,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import shardparam as sp
 
 
-def sharded(regather):
-    (model, x), other, devices = transformer(), transformer()[0], init_device_mesh("cpu", (COMM.size,))
-    for module in (*other, other):
+def sharded(regather, tokens=128):
+    (model, x), devices = transformer(tokens), init_device_mesh("cpu", (COMM.size,))
+    for module in (*model, model):
         fully_shard(module, mesh=devices, reshard_after_forward=regather)
-
-    def stepper(model, optimizer):
-        return lambda: (optimizer.zero_grad(), model(x).square().mean().backward(), optimizer.step())
-
-    return {
-        "ours": stepper(model, sp.optim.AdamW(sp.from_torch(model, shard="dp", regather=regather))),
-        "FSDP2": stepper(other, torch.optim.AdamW(other.parameters(), fused=True)),
-    }
+    return {"ours": our_step(*transformer(tokens), shard="dp", regather=regather), "FSDP2": their_step(model, x)}
 
 
 def decoding(tokens=8):

@@ -45,22 +45,36 @@ def fully_sharded(layers=8, width=2048, batch=32):
     return {"ours": our_step, "FSDP2": their_step}
 
 
-def transformer():
+def transformer(tokens=128):
     layer = torch.nn.TransformerEncoderLayer(512, 8, 2048, dropout=0, batch_first=True)
-    return torch.nn.Sequential(*(copy.deepcopy(layer) for _ in range(6))), torch.randn(4, 32, 512)
+    return torch.nn.Sequential(*(copy.deepcopy(layer) for _ in range(6))), torch.randn(tokens // 32, 32, 512)
 
 
-def whole_step():
-    (model, x), other = transformer(), transformer()[0]
-    ddp = torch.nn.parallel.DistributedDataParallel(other, gradient_as_bucket_view=True, static_graph=True)
+def our_step(model, x, **options):
+    optimizer = sp.optim.AdamW(sp.from_torch(model, **options))
 
-    def stepper(model, optimizer):
-        return lambda: (optimizer.zero_grad(), model(x).square().mean().backward(), optimizer.step())
+    def step():
+        for batch in optimizer.accumulate([x]):
+            model(batch).square().mean().backward()
+        optimizer.step()
 
-    return {
-        "ours": stepper(model, sp.optim.AdamW(sp.from_torch(model))),
-        "DDP": stepper(ddp, torch.optim.AdamW(ddp.parameters(), fused=True)),
-    }
+    return step
+
+
+def their_step(model, x):
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    return lambda: (optimizer.zero_grad(), model(x).square().mean().backward(), optimizer.step())
+
+
+def whole_step(tokens=128):
+    """DDP's default buckets are 25 MB, and on a slow link smaller ones leave sooner."""
+
+    def ddp(megabytes):
+        model, x = transformer(tokens)
+        options = {"gradient_as_bucket_view": True, "static_graph": True, "bucket_cap_mb": megabytes}
+        return their_step(torch.nn.parallel.DistributedDataParallel(model, **options), x)
+
+    return {"ours": our_step(*transformer(tokens)), "DDP": ddp(25), "DDP, 5 MB buckets": ddp(5)}
 
 
 def after_backward():

@@ -40,12 +40,17 @@ class Hosts(NamedTuple):
         return [int(pid) for pid in _ip("netns", "pids", self.prefix + ADDRESSES[host]).split()]
 
 
+def bytes_sent_by_this_host() -> int:
+    return int(Path("/sys/class/net", LINK, "statistics", "tx_bytes").read_text())
+
+
 def _ip(*words: str) -> str:
     return subprocess.run(["ip", *words], check=True, capture_output=True, text=True).stdout
 
 
 @contextlib.contextmanager
-def two_hosts():
+def two_hosts(gigabits: float | None = None):
+    """The link carries so many a second each way, or all that the cores can copy."""
     prefix = f"shardparam{os.getpid()}-"
     first, second = names = [prefix + address for address in ADDRESSES]
     with contextlib.ExitStack() as stack:
@@ -57,6 +62,9 @@ def two_hosts():
             _ip("-n", name, "address", "add", f"{address}/24", "dev", LINK)
             for link in ("lo", LINK):
                 _ip("-n", name, "link", "set", link, "up")
+            if gigabits:
+                limit = ["root", "tbf", "rate", f"{gigabits}gbit", "burst", "256kb", "latency", "50ms"]
+                _ip("netns", "exec", name, "tc", "qdisc", "add", "dev", LINK, *limit)
         for name in names:  # a link takes up to a second to come up, and UCX ignores it until then
             while "state UP" not in _ip("-n", name, "link", "show", LINK):
                 time.sleep(0.05)

@@ -162,9 +162,9 @@ def traffic(ranks):
         optimizer, transport = sp.optim.SGD(model([(512, 512)] * 16, split=False), 0.1), sp.world().transport
         for p in optimizer.params:
             p.grad = gradient
-        notes = transport.notes
+        notes = sum(transport.notes)
         optimizer.step()
-        return transport.messages, transport.bytes_sent, transport.notes - notes
+        return sum(transport.messages), sum(transport.data_bytes), sum(transport.notes) - notes
 
     gradient = np.ones((512, 512), np.float32)
     print(json.dumps(np.max(sp.simulate(step, ranks=int(ranks)), axis=0).tolist()))

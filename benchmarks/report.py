@@ -20,20 +20,31 @@ def ratios(row):
 
 
 def missed(row):
-    return any(target and ratio < target for _, ratio, target in ratios(row)) if "seconds" in row else not row["met"]
+    if "seconds" not in row:
+        return not row["met"]
+    return _sends_too_much(row) or any(target and ratio < target for _, ratio, target in ratios(row))
+
+
+def _sends_too_much(row):
+    return "bytes" in row["targets"] and row["bytes"]["ours"] > row["targets"]["bytes"]
+
+
+def _measured(row, who):
+    return duration(row["seconds"][who]) + (f" ({row['bytes'][who]:.2f} S)" if "bytes" in row else "")
 
 
 def cells(row):
     if "seconds" not in row:
         return [row["name"], row["found"], row["limit"] + " **missed**" * missed(row)]
     peers = "; ".join(
-        f"{peer} {duration(row['seconds'][peer])}, **{ratio:.{1 if ratio > 3 else 2}f}x**"
-        for peer, ratio, _ in ratios(row)
+        f"{peer} {_measured(row, peer)}, **{ratio:.{1 if ratio > 3 else 2}f}x**" for peer, ratio, _ in ratios(row)
     )
     targets = "; ".join(
         f"{target:.2g}x" + " **missed**" * (ratio < target) for _, ratio, target in ratios(row) if target
     )
-    return [row["name"], duration(row["seconds"]["ours"]), peers, targets]
+    if "bytes" in row["targets"]:
+        targets += f"; {row['targets']['bytes']} S" + " **missed**" * _sends_too_much(row)
+    return [row["name"], _measured(row, "ours"), peers, targets]
 
 
 def line(row):

@@ -37,6 +37,15 @@ def over_tcp(pattern):
         return job(pair.launch_command(1), "tcp", pattern)
 
 
+def over_limited_links(pattern):
+    rows = []
+    for gigabits in (1, 2.5):
+        with hosts.two_hosts(gigabits) as pair:
+            for ranks in (1, 2, 3, 4):
+                rows += job(pair.launch_command(ranks), f"link-{gigabits}-{ranks}", pattern)
+    return rows
+
+
 def on_open_mpi(pattern):
     venv = HERE.parent / ".venv-openmpi"
     mpi = installation.Installation("Open MPI", "", "", str(venv / "bin" / "mpiexec"))
@@ -56,6 +65,7 @@ SECTIONS = {
     "sweep": lambda pattern: job(local(2), "sweep", pattern),
     "ranks": lambda pattern: [row for n in (1, 2, 3, 4) for row in job(local(n), "ranks", pattern, label=f", -n {n}")],
     "openmpi": on_open_mpi,
+    "links": over_limited_links,
     "tcp": over_tcp,
     "commands": processes.commands,
     "simulated": processes.simulated,

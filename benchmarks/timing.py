@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import hosts
 import numpy as np
 import torch
 from mpi4py import MPI
@@ -22,10 +23,11 @@ class Case(NamedTuple):
     suites: tuple[str, ...]
     targets: dict[str, float]  # by peer: the least ratio of its time to ours
     build: Callable[[], dict[str, Any]]  # "ours" and each peer: a function, or (untimed set-up, function)
+    size: int | None  # in which the bytes that cross between hosts are counted
 
 
-def case(name, suites, targets, build, *args, **options):
-    CASES.append(Case(name, tuple(suites.split()), targets, functools.partial(build, *args, **options)))
+def case(name, suites, targets, build, *args, size=None, **options):
+    CASES.append(Case(name, tuple(suites.split()), targets, functools.partial(build, *args, **options), size))
 
 
 def declare(shapes, dtype="float32", layout=lambda shape: None, init="normal"):
@@ -64,3 +66,14 @@ def measure(contenders):
         for name, contender in contenders.items():
             times[name].append(_once(contender, max(1, min(200, int(0.02 / warm[name])))))
     return {name: statistics.median(found) for name, found in times.items()}
+
+
+def count_bytes(contenders, size):
+    """What each contender's first host sends over the link in one run, headers and all, as a multiple of `size`."""
+    found = {}
+    for name, contender in contenders.items():
+        COMM.Barrier()
+        before = hosts.bytes_sent_by_this_host()
+        _once(contender, 1)
+        found[name] = (hosts.bytes_sent_by_this_host() - before) / size
+    return found

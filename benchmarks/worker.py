@@ -9,6 +9,7 @@ import warnings
 
 import cases_checkpoints  # noqa: F401
 import cases_collectives  # noqa: F401
+import cases_hosts  # noqa: F401
 import cases_init  # noqa: F401
 import cases_rules  # noqa: F401
 import cases_steps  # noqa: F401
@@ -16,11 +17,13 @@ import cases_torch  # noqa: F401
 import cases_training  # noqa: F401
 import torch.distributed as dist
 from report import line
-from timing import CASES, COMM, measure
+from timing import CASES, COMM, count_bytes, measure
 
 import shardparam as sp
 
-ORDER = [f"cases_{name}" for name in ("init", "steps", "rules", "collectives", "checkpoints", "training", "torch")]
+ORDER = [
+    f"cases_{name}" for name in ("init", "steps", "rules", "collectives", "checkpoints", "training", "torch", "hosts")
+]
 
 
 def main(suite, folder, pattern=""):
@@ -31,9 +34,13 @@ def main(suite, folder, pattern=""):
     for case in sorted(CASES, key=lambda case: ORDER.index(case.build.func.__module__)):
         if suite in case.suites and re.search(pattern, case.name):
             gc.collect()
-            row = {"name": case.name, "seconds": measure(case.build()), "targets": case.targets}
-            if suite not in ("targets", "threads"):
+            contenders = case.build()
+            row = {"name": case.name, "seconds": measure(contenders), "targets": case.targets}
+            if case.size:
+                row["bytes"] = count_bytes(contenders, case.size)
+            elif suite not in ("targets", "threads"):
                 row["targets"] = {}
+            del contenders
             if COMM.rank == 0:
                 print(line(row), flush=True)
                 with open(f"{folder}/rows.jsonl", "a") as file:

@@ -4,9 +4,11 @@
 
 The model predicts a byte from the eight before it: an embedding, one hidden layer that is split over `tp`, and a
 softmax. The batch is split over `dp`. The loss is the same, to rounding, for every rank count and every `--tp`.
+With `--exact` the weights have the same bits for every size of `dp`, even if it changes when the run is resumed.
 """
 
 import argparse
+import hashlib
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ import numpy as np
 import shardparam as sp
 
 CONTEXT, WIDTH, HIDDEN, BATCH = 8, 24, 384, 384
+EXACT_MICRO_BATCHES = 12  # of a step, over all ranks
 
 
 class Model:
@@ -66,6 +69,7 @@ def arguments():
     parser.add_argument("--steps", type=int, default=300, metavar="N", help="the step to stop at (default: 300)")
     parser.add_argument("--tp", type=int, default=1, metavar="N", help="ranks that split the model (default: 1)")
     parser.add_argument("--micro-batches", type=int, default=1, metavar="N", help="for each rank's step (default: 1)")
+    parser.add_argument("--exact", action="store_true", help="the same bits on any number of data-parallel ranks")
     parser.add_argument("--checkpoint", type=Path, metavar="DIR", help="save here, and resume from here")
     args = parser.parse_args()
     if args.text is None:
@@ -87,10 +91,11 @@ def main():
         if sp.world().rank == 0:
             print(line, flush=True)
 
-    def windows(seed, count):
-        """This rank's part of a batch that depends on the seed alone."""
-        starts = np.array_split(np.random.default_rng(seed).integers(len(text), size=count), dp.size)[dp.rank]
-        return text.take(starts[:, None] + np.arange(CONTEXT + 1), mode="wrap")
+    def windows(seed, count, pieces):
+        """This rank's pieces of a batch that depends on the seed alone."""
+        starts = np.random.default_rng(seed).integers(len(text), size=count)
+        batch = text.take(starts[:, None] + np.arange(CONTEXT + 1), mode="wrap")
+        return np.array_split(batch, pieces)[dp.rank :: dp.size]
 
     optimizer = sp.optim.AdamW(
         model.params,
@@ -102,8 +107,8 @@ def main():
         sp.load(args.checkpoint, model.params, optimizer)
         say(f"resumed at step {optimizer.steps}")
     for step in range(optimizer.steps + 1, args.steps + 1):
-        micro_batches, loss = np.array_split(windows(step, BATCH), args.micro_batches), 0.0
-        for batch in optimizer.accumulate(micro_batches, weight=len):  # their sizes may differ, between ranks too
+        pieces, loss = windows(step, BATCH, EXACT_MICRO_BATCHES if args.exact else args.micro_batches * dp.size), 0.0
+        for batch in optimizer.accumulate(pieces, weight=len, exact=args.exact, over=dp):  # their sizes may differ
             loss += model.loss(batch, backward=True)
         optimizer.step()
         if args.checkpoint and (step % 50 == 0 or step == args.steps):
@@ -111,7 +116,9 @@ def main():
         if step in (1, args.steps) or step % (10 if args.steps <= 100 else 50) == 0:
             say(f"step {step:4}  loss {dp.all_reduce(loss) / BATCH:.4f}  gradient norm {optimizer.grad_norm:.3f}")
     say(f"sample: {model.sample(text.take(range(CONTEXT), mode='wrap').tolist(), 100)!r}")
-    say(f"final loss {dp.all_reduce(model.loss(windows(0, 4096))) / 4096:.6f}")
+    weights = b"".join(p.gather().tobytes() for p in model.params)
+    say(f"digest of the weights {hashlib.sha256(weights).hexdigest()[:16]}")
+    say(f"final loss {dp.all_reduce(model.loss(*windows(0, 4096, dp.size))) / 4096:.6f}")
 
 
 if __name__ == "__main__":

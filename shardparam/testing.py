@@ -40,7 +40,7 @@ def _count(item: pytest.Item) -> int | None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "ranks(*counts): run on so many ranks, simulated or with --with-mpi real")
+    config.addinivalue_line("markers", "ranks(*counts, ranks_per_host=None): run on so many ranks")
     if config.getoption("--with-mpi", False) or config.getoption("--only-mpi", False):
         config.stash[_JOB] = world()
         reporter = config.pluginmanager.get_plugin("terminalreporter")
@@ -115,17 +115,19 @@ def _world_of(transport: Any) -> Iterator[None]:
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     count, real, test = _count(pyfuncitem), _real_ranks(pyfuncitem.config), pyfuncitem.obj
-    if count is None or not pyfuncitem.get_closest_marker("ranks"):
+    if count is None or not (marker := pyfuncitem.get_closest_marker("ranks")):
         return None
+    per_host = marker.kwargs.get("ranks_per_host")
     arguments = {
         name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters if name in pyfuncitem.funcargs
     }
     if real is None:
-        simulate(lambda: test(**arguments), ranks=count)
+        simulate(lambda: test(**arguments), ranks=count, ranks_per_host=per_host)
         return True
     real.agree(f"the test {pyfuncitem.nodeid}")
     if transport := cast("MpiTransport", real.transport).first_ranks(count):
-        transport.neighbours = tuple(rank for rank in real.transport.neighbours if rank < count)
+        if per_host:
+            transport.hosts = tuple(rank // per_host for rank in range(count))
         with _world_of(transport):
             test(**arguments)
     return True

@@ -25,3 +25,4 @@ def chunking(request, monkeypatch):
     if request.param == "chunked":
         monkeypatch.setattr(plan, "MOST_ROUND_BYTES", 64)
         monkeypatch.setattr("shardparam.comm.communicator._CARRIED_BYTES", 0)
+    return request.param

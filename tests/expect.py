@@ -31,6 +31,12 @@ def noise(seed, shape, dtype=np.float64):
     return np.asarray(np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
 
 
+def pairwise(terms):
+    """By halves, of which the first is the largest power of two that leaves a second."""
+    half = 1 << (len(terms) - 1).bit_length() >> 1
+    return terms[0] if len(terms) == 1 else pairwise(terms[:half]) + pairwise(terms[half:])
+
+
 def two_axes():
     """2 x 3 on six ranks, and the nearest to that on others."""
     return sp.Mesh(dp=1 if sp.world().size % 2 else 2, tp=-1)
@@ -42,7 +48,12 @@ def matrix_layouts(mesh):
 
 
 def bytes_sent():
-    return sp.world().transport.bytes_sent
+    return sum(sp.world().transport.data_bytes)
+
+
+def finish_background():
+    for job in [job for lane in sp.world().transport.lanes for job in list(lane.jobs)]:
+        job.wait()
 
 
 def peak_memory(work):

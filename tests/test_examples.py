@@ -59,3 +59,12 @@ def test_short_examples(name, ranks, expected):
         pytest.importorskip("jax")
     real, simulated = (jobs.passes(jobs.launch(how, ranks, EXAMPLES / f"{name}.py")) for how in ("run", "simulate"))
     assert real == simulated and re.search(expected, real), real
+
+
+def test_an_exact_run_has_the_same_bits_after_it_moves_to_fewer_ranks(tmp_path):
+    def digest(how, ranks, steps, *words):
+        command = jobs.launch(how, ranks, EXAMPLES / "train_lm.py", "--exact", "--steps", steps, *words)
+        return re.search(r"digest of the weights (\w+)", jobs.passes(command, env={"OMP_NUM_THREADS": "1"}))[1]
+
+    halfway = digest("run", 4, 10, "--checkpoint", tmp_path)
+    assert digest("run", 3, 20, "--checkpoint", tmp_path) == digest("simulate", 1, 20) != halfway

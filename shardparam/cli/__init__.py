@@ -47,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     where = run.add_mutually_exclusive_group()
     where.add_argument("--simulate", action="store_true", help="run the ranks in this process, with no MPI")
     where.add_argument("--hostfile", metavar="FILE", help="run on the hosts in this file, in the MPI's own format")
+    run.add_argument("--ranks-per-host", type=_count, metavar="N", help="with --simulate: place so many on each host")
     run.add_argument("--mpi-arg", action="append", default=[], metavar="ARG", help="pass to mpiexec: --mpi-arg=-l")
     run.add_argument("-m", dest="module", action="store_true", help="the script is a module's name, as for python -m")
     run.add_argument("script", nargs=argparse.PARSER, help="the script and its arguments")
@@ -76,6 +77,8 @@ def _dispatch(args: argparse.Namespace) -> int:
     if args.command == "run":
         from shardparam.cli.run import run
 
+        if args.ranks_per_host and not args.simulate:
+            _parser().error("--ranks-per-host needs --simulate; real ranks are placed by --hostfile")
         return run(args)
     if args.command == "doctor":
         from shardparam.cli.doctor import doctor

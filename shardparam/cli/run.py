@@ -39,12 +39,12 @@ def _is_the_users(folder: str, module: ModuleType) -> bool:
     )
 
 
-def _simulated(ranks: int, words: list[str], module: bool) -> int:
+def _simulated(ranks: int, per_host: int | None, words: list[str], module: bool) -> int:
     import threadpoolctl
 
     # BLAS rounds differently on another number of threads, so each rank gets what it would get under MPI. The
     # variables reach the libraries that the script loads, and threadpoolctl the one that NumPy has loaded.
-    divide_cores(ranks)
+    divide_cores(min(ranks, per_host or ranks))
     wanted = os.environ["OPENBLAS_NUM_THREADS"].partition(",")[0]
     limit = min(int(wanted), len(threads.cores())) if wanted.isdecimal() and int(wanted) else None
     execute, process, leave = load_script(words, module), os.getpid(), os._exit
@@ -66,7 +66,7 @@ def _simulated(ranks: int, words: list[str], module: bool) -> int:
 
     try:
         with threadpoolctl.threadpool_limits(limit):
-            run_ranks(rank, ranks, ProcessState(ranks, functools.partial(_is_the_users, sys.path[0])))
+            run_ranks(rank, ranks, per_host, ProcessState(ranks, functools.partial(_is_the_users, sys.path[0])))
     except _Exit as exit:
         (code,) = exit.args
         print(f"shardparam: exit status {code!r}, {exit.__notes__[0]}", file=sys.stderr)
@@ -85,7 +85,7 @@ def run(args: argparse.Namespace) -> int:
     if (launch := launcher.launch()) and (launch.size or 1) > 1:
         sys.exit("shardparam: `run` starts the ranks itself; under mpirun or srun, start `python script.py`")
     if args.simulate:
-        return _simulated(args.ranks, words, args.module)
+        return _simulated(args.ranks, args.ranks_per_host, words, args.module)
     try:
         mpi = installation.find()
     except installation.NotInstalled as error:

@@ -11,11 +11,12 @@ from shardparam.base import allocation
 from shardparam.base.addresses import address, dense
 from shardparam.base.dtypes import FLOATS, NAMES, as_array, widened
 from shardparam.base.errors import check_integer
+from shardparam.comm import tree
 from shardparam.comm.exchange import Exchange, Fold, FromRoot, Sum
 from shardparam.comm.group import Group
 from shardparam.comm.plan import Plan, broadcast_edges
-from shardparam.comm.transport import Transport
-from shardparam.comm.views import end_to_end, move
+from shardparam.comm.transport import Traffic, Transport
+from shardparam.comm.views import end_to_end, move, spread
 from shardparam.layout.boxes import Shape, along, cut, piece_of
 from shardparam.layout.placement import piece_edges
 
@@ -48,14 +49,12 @@ def _like(given: Any, result: np.ndarray) -> Any:
 
 @np.errstate(all="ignore")
 def _fold(terms: Iterable[np.ndarray], op: str, ranks: int) -> np.ndarray:
-    """Combine one term per rank, in order."""
+    """Combine one term per rank."""
     first, *rest = terms
-    total = first.astype(widened(first.dtype) if first.dtype in FLOATS and _UFUNCS[op] is np.add else first.dtype)
-    for term in rest:
-        _UFUNCS[op](total, term, out=total)
-    if op == "mean":
-        total /= ranks
-    return total.astype(first.dtype, copy=False)
+    is_rounded = first.dtype in FLOATS and _UFUNCS[op] is np.add
+    wide = widened(first.dtype) if is_rounded else first.dtype
+    total = tree.fold([first.astype(wide), *rest], functools.partial(_UFUNCS[op], dtype=wide))
+    return np.asarray(total / ranks if op == "mean" else total, first.dtype)
 
 
 def _at(array: np.ndarray) -> np.ndarray:
@@ -90,6 +89,10 @@ class Communicator(Group):
         super().__init__(transport, ranks)
         self._plan = functools.lru_cache(maxsize=64)(functools.partial(Plan, self))
 
+    def traffic(self) -> Traffic:
+        """The bytes that this rank has sent so far, on any communicator: `.within_host` and `.between_hosts`."""
+        return self.transport.traffic()
+
     @_alone
     def barrier(self) -> None:
         """Collective over this communicator: return once every rank has called it."""
@@ -97,7 +100,7 @@ class Communicator(Group):
 
     @_alone
     def all_reduce(self, x: Any, op: str = "sum") -> Any:
-        """Collective over this communicator: the "sum", "mean", "max" or "min" of every rank's `x`, in rank order."""
+        """Collective over this communicator: the "sum", "mean", "max" or "min" of every rank's `x`."""
         array = self._operand(x, op, "all_reduce")
         call = _call("all_reduce", array.dtype, array.shape, None, op=op)
         if array.nbytes * self.size <= _CARRIED_BYTES:
@@ -176,14 +179,11 @@ class Communicator(Group):
         plan, flat = self._plan(array.dtype, edges), dense(array).reshape(-1)
         skipped = 0 if everywhere else edges[self.rank]
         target = _at(out) - skipped * out.itemsize
-
-        def combine(start: int, terms: list[np.ndarray]) -> None:
-            out.reshape(-1)[start - skipped :][: len(terms[0])] = _fold(terms, op, self.size)
-
-        get: Sum | Fold = Fold(_at(flat), flat, combine)
+        share = out.reshape(-1)[edges[self.rank] - skipped : edges[self.rank + 1] - skipped]
+        get: Sum | Fold = Fold(flat, _UFUNCS[op], share)
         if out.dtype in FLOATS and _UFUNCS[op] is np.add:
             divisor = float(self.size) if op == "mean" else 1.0
-            get = Sum(get.at, plan.mine(target), plan.nowhere, np.ones(self.size), divisor)
+            get = Sum(_at(flat), plan.mine(target), plan.nowhere, np.ones(self.size), divisor)
         Exchange(plan, get, distribute=target if everywhere else None).finish()
 
     def _join(self, call: str, array: np.ndarray, split: int | None, dim: int) -> np.ndarray:
@@ -203,5 +203,8 @@ class Communicator(Group):
         edges, shape = [0, *itertools.accumulate(lengths)], piece_for(array, self.rank).shape
         out = allocation.empty((*shape[:dim], edges[-1], *shape[dim + 1 :]), array.dtype)
         places = (out[along(out.shape, dim, slice(a, b))] for a, b in itertools.pairwise(edges))
-        move(self, ((j, piece_for(array, j)) for j in range(size)), enumerate(places))
+        if split is None:
+            spread(self, [array], [[place] for place in places])
+        else:
+            move(self, ((j, piece_for(array, j)) for j in range(size)), enumerate(places))
         return out

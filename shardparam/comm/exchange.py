@@ -5,16 +5,25 @@ result. Tensors are given by address, one int64 each, and their owner keeps them
 """
 
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardparam.base.addresses import address
+from shardparam.base.dtypes import widened
+from shardparam.comm.group import Group
+from shardparam.comm.lanes import Job, Lane, Purpose, Span, Work
 from shardparam.comm.plan import Plan, Round
-from shardparam.comm.transport import Span
+from shardparam.comm.route import OWN, Inward
 
 _BYTE = np.dtype(np.uint8)
+_NOWHERE = np.zeros(1, np.int64)
+_SCRATCH_BYTES = 48 << 20  # for the rounds that a lane has under way
+_LAG = 2  # so many rounds are in each stage at once: when one's messages have left, the next's keep the link busy
 Visit = Callable[[int, int], object]  # called with a round's first segment, and the one after its last
 
 
@@ -26,6 +35,31 @@ def _kernels() -> ModuleType:
     return exchange_kernels
 
 
+def count_slots(group: Group, stages: int, row_bytes: int) -> int:
+    """How many rounds are under way at once, which is the same on all ranks. On one host a round stays in the cache."""
+    if not group.hosts.are_several:
+        return 1
+    return max(1, min(_LAG * stages, _SCRATCH_BYTES // (3 * group.size * row_bytes)))
+
+
+def in_turns(rounds: Iterable[Work], slots: int) -> Work:
+    """Run rounds that all yield equally often, several at a time. Every rank posts its messages in the same order."""
+    if slots == 1:
+        for round in rounds:
+            yield from round
+        return
+    waiting, under_way = iter(rounds), deque[tuple[int, Work, Any]]()
+    for tick in itertools.count():
+        while under_way and under_way[0][0] <= tick:
+            _, round, posted = under_way.popleft()
+            yield posted
+            under_way.extend((tick + _LAG, round, posted) for posted in itertools.islice(round, 1))
+        if len(under_way) < slots and (new := next(waiting, None)):
+            under_way.extend((tick + _LAG, new, posted) for posted in itertools.islice(new, 1))
+        elif not under_way:
+            return
+
+
 class Sum(NamedTuple):
     """`out = sum(weights[j] * rank j's floats) / divisor + earlier`, for each of this rank's segments."""
 
@@ -34,14 +68,15 @@ class Sum(NamedTuple):
     earlier: np.ndarray  # by segment; 0 for none
     weights: np.ndarray  # by rank of the group
     divisor: float
+    senders: range | None = None  # if only these ranks have terms. The sum is then a part of one, and stays wide
 
 
 class Fold(NamedTuple):
-    """For a plan of one tensor: `combine(start, terms)` is given every rank's values for a segment, in rank order."""
+    """For a plan of one tensor: the ranks' values, combined by a function whose order does not matter."""
 
-    at: np.ndarray
-    flat: np.ndarray  # the array that lies there
-    combine: Callable[[int, list[np.ndarray]], object]
+    flat: np.ndarray
+    ufunc: np.ufunc
+    out: np.ndarray  # this rank's share
 
 
 class FromRoot(NamedTuple):
@@ -51,11 +86,7 @@ class FromRoot(NamedTuple):
 
 
 class Exchange:
-    """One run of a plan, which is collective over its group once the ranks have agreed on the call.
-
-    It may be taken a round at a time with `advance`. Scratch memory is used only within a round, so other
-    collectives can run in between.
-    """
+    """One run of a plan, which is collective over its group once the ranks have agreed on the call."""
 
     def __init__(
         self, plan: Plan, get: Sum | Fold | FromRoot | None = None, visit: Visit | None = None,
@@ -63,85 +94,98 @@ class Exchange:
     ) -> None:  # fmt: skip
         """`distribute` holds the addresses of the tensors in which every rank is to get every owner's segments."""
         self._plan, self._get, self._visit, self._targets = plan, get, visit, distribute
-        self._ranks, self._me, self._transport = plan.group.ranks, plan.group.rank, plan.group.transport
-        self._own = plan.mine(get.at) if isinstance(get, Sum) else None
-        self._rounds: Iterator[Round] = iter(plan.rounds)
+        group = plan.group
+        self._ranks, self._me, self._root = group.ranks, group.rank, get.root if isinstance(get, FromRoot) else None
+        self._outward = group.outward(self._root) if distribute is not None and group.size > 1 else []
+        self._inward: Inward | None = None
+        stages, rows = len(self._outward), group.size
+        if isinstance(get, Sum | Fold):
+            is_sum = isinstance(get, Sum)
+            self._sources = get.at if isinstance(get, Sum) else np.array([address(get.flat)])
+            self._own = plan.mine(self._sources)
+            self._width = widened(plan.dtype).itemsize // plan.dtype.itemsize if is_sum else 1
+            self._inward = group.inward((isinstance(get, Sum) and get.senders) or range(group.size), self._width)
+            stages, rows = stages + 1 + self._inward.has_relays, rows + self._inward.rows
+        self._slots, self._slot_bytes = count_slots(group, stages, plan.stride), rows * plan.stride
 
     @staticmethod
     def passing(plan: Plan) -> np.ndarray:
-        """Addresses for this rank's segments that are good for one round, for a sum that a visit uses up.
-
-        They hold until the next collective, so an exchange that uses them must run without a break.
-        """
-        return plan.packed_in_round + _boxes(plan)[2]
-
-    def advance(self) -> bool:
-        """Run the next round. Returns false if there was none."""
-        round, get = next(self._rounds, None), self._get
-        if round is None:
-            return False
-        inbox, outbox, _ = _boxes(self._plan)
-        if isinstance(get, Sum):
-            self._collect(round, get.at, inbox, outbox)
-            self._add(round, get, inbox)
-        elif isinstance(get, Fold):
-            self._collect(round, get.at, inbox, outbox)
-            self._fold(round, get, inbox)
-        elif get:
-            self._hand_out(round, get.root, outbox)
-        if self._visit:
-            self._visit(round.first, round.last)
-        if self._targets is not None and self._plan.others:
-            self._distribute(round, self._targets, outbox, get.root if isinstance(get, FromRoot) else None)
-        return True
+        """Addresses for this rank's segments, for a sum that a visit uses up. Each round overwrites the last."""
+        return plan.packed_in_round + plan.group.transport.passing_row(plan.stride)
 
     def finish(self) -> None:
-        """Run the rounds that are left."""
-        while self.advance():
-            pass
+        """Run it in line."""
+        transport = self._plan.group.transport
+        transport.run(self.work(transport.in_line))
 
-    def _collect(self, round: Round, at: np.ndarray, inbox: int, outbox: int) -> None:
-        """Send each owner its part, and receive the others' parts of this rank's in the inbox."""
-        plan, size = self._plan, round.sizes[self._me]
-        if plan.others:
-            self._pack(round, at, plan.not_me, outbox)
-            receives = [(self._ranks[j], inbox + j * plan.stride, size) for j in plan.others if size]
-            self._transport.exchange(self._with_owners(round, self._places(round, at, outbox)), receives)
+    def start(self, purpose: Purpose, call: str, kept: Any) -> Job:
+        """Run it in the background. `kept` holds the memory that it uses."""
+        lane = self._plan.group.transport.lanes[purpose]
+        return lane.start(call, self.work(lane), kept)
 
-    def _add(self, round: Round, total: Sum, inbox: int) -> None:
-        plan = self._plan
-        _kernels().add(
-            plan.dtype, round.first, round.last, plan.counts, self._own, total.out, total.earlier, inbox, plan.stride,
-            self._me, total.weights, total.divisor,
-        )  # fmt: skip
+    def work(self, lane: Lane) -> Work:
+        rounds, size = self._plan.rounds, self._slot_bytes
+        slots = max(1, min(self._slots, len(rounds)))
+        scratch = lane.scratch(slots * size)
+        yield from in_turns((self._round(r, lane, scratch + k % slots * size) for k, r in enumerate(rounds)), slots)
 
-    def _fold(self, round: Round, fold: Fold, inbox: int) -> None:
-        plan = self._plan
-        start, count = plan.starts.item(round.first), plan.counts.item(round.first)
-        terms = [self._transport.scratch_array(inbox + j * plan.stride, (count,), plan.dtype) for j in plan.others]
-        terms.insert(self._me, fold.flat[start : start + count])
-        fold.combine(start, terms)
+    def _round(self, round: Round, lane: Lane, box: int) -> Work:
+        """`box` has a row for each owner's part, where that must be packed, and then the inbox."""
+        plan, inward, targets = self._plan, self._inward, self._targets
+        if inward:
+            inbox, places = box + plan.stride * len(self._ranks), self._places(round, self._sources, box)
+            self._pack(round, self._sources, plan.not_me, box)
+            first = inward.first
+            yield lane.post(self._spans(first.sends, round, places), self._in_rows(first.receives, round, inbox, 1))
+            if inward.has_relays:
+                for owner, terms, row in inward.partials:
+                    self._relay(terms, lane, inbox, places[owner], inbox + row * plan.stride, round.sizes[owner])
+                yield lane.post(*(self._in_rows(side, round, inbox, self._width) for side in inward.second))
+            self._total(round, inward.terms, lane, inbox)
+        if self._visit:
+            self._visit(round.first, round.last)
+        if self._outward and targets is not None:
+            places, is_root = self._places(round, targets, box), self._root == self._me
+            if is_root or self._root is None:
+                self._pack(round, targets, plan.everyone if is_root else plan.only_me, box)
+            for sends, receives in self._outward:
+                yield lane.post(self._spans(sends, round, places), self._spans(receives, round, places))
+            if not is_root:
+                self._pack(round, targets, plan.not_me if self._root is None else plan.everyone, box, unpack=True)
 
-    def _hand_out(self, round: Round, root: int, box: int) -> None:
-        at, me = self._targets, self._me
-        assert at is not None
-        places = self._places(round, at, box)
-        if me == root:
-            self._pack(round, at, self._plan.not_me, box)
-            self._transport.exchange(self._with_owners(round, places), [])
-        elif round.sizes[me]:
-            self._transport.exchange([], [(self._ranks[root], places[me], round.sizes[me])])
-            self._pack(round, at, self._plan.only_me, box, unpack=True)
+    def _total(self, round: Round, terms: np.ndarray, lane: Lane, inbox: int) -> None:
+        plan, get = self._plan, self._get
+        if isinstance(get, Sum):
+            _kernels().add(
+                plan.dtype, round.first, round.last, plan.counts, self._own, get.out, get.earlier, inbox, plan.stride,
+                terms, get.weights, get.divisor, get.senders is not None,
+            )  # fmt: skip
+        elif isinstance(get, Fold):
+            start = plan.starts.item(round.first) - plan.edges.item(0, self._me)
+            out = get.out[start : start + plan.counts.item(round.first)]
+            self._fold(get, terms, lane, inbox, self._own.item(round.first), out)
 
-    def _distribute(self, round: Round, at: np.ndarray, box: int, root: int | None) -> None:
-        """Give every rank each owner's part, in place. A `root` has them all, and with it one other rank has too."""
-        plan, me = self._plan, self._me
-        if root is None or (root != me and len(plan.others) > 1):
-            places, size = self._places(round, at, box), round.sizes[me]
-            self._pack(round, at, plan.only_me, box)
-            sends = [(self._ranks[j], places[me], size) for j in plan.others if size and j != root]
-            self._transport.exchange(sends, self._with_owners(round, places))
-            self._pack(round, at, plan.not_me, box, unpack=True)
+    def _relay(self, terms: np.ndarray, lane: Lane, inbox: int, own: int, out: int, nbytes: int) -> None:
+        plan, get = self._plan, self._get
+        count = nbytes // plan.dtype.itemsize
+        if isinstance(get, Sum):
+            counts, owns, outs = np.array([[count], [own], [out]])
+            _kernels().add(
+                plan.dtype, 0, 1, counts, owns, outs, _NOWHERE, inbox, plan.stride, terms, get.weights, 1.0, True
+            )
+        elif isinstance(get, Fold):
+            self._fold(get, terms, lane, inbox, own, lane.scratch_array(out, (count,), plan.dtype))
+
+    @np.errstate(all="ignore")
+    def _fold(self, fold: Fold, terms: np.ndarray, lane: Lane, inbox: int, own: int, out: np.ndarray) -> None:
+        mine = fold.flat[(own - address(fold.flat)) // out.itemsize :][: len(out)]
+        first, *rest = (
+            mine if row == OWN else lane.scratch_array(inbox + row * self._plan.stride, out.shape, out.dtype)
+            for row in terms[:, 0].tolist()
+        )
+        np.copyto(out, first)
+        for term in rest:
+            fold.ufunc(out, term, out=out)
 
     def _places(self, round: Round, at: np.ndarray, box: int) -> list[int]:
         """Where each owner's part of a round is sent from or received."""
@@ -151,17 +195,15 @@ class Exchange:
         start = at.item(plan.tensors.item(round.first))
         return [start + offset for offset in round.offsets]
 
-    def _with_owners(self, round: Round, places: list[int]) -> list[Span]:
-        return [(self._ranks[j], places[j], round.sizes[j]) for j in self._plan.others if round.sizes[j]]
+    def _spans(self, messages: list[tuple[int, int, int]], round: Round, places: list[int]) -> list[Span]:
+        ranks, sizes = self._ranks, round.sizes
+        return [(ranks[peer], places[owner], sizes[owner]) for peer, owner, _ in messages if sizes[owner]]
+
+    def _in_rows(self, messages: list[tuple[int, int, int]], round: Round, inbox: int, width: int) -> list[Span]:
+        ranks, sizes, stride = self._ranks, round.sizes, self._plan.stride
+        return [(ranks[peer], inbox + row * stride, sizes[k] * width) for peer, k, row in messages if sizes[k]]
 
     def _pack(self, round: Round, at: np.ndarray, owners: np.ndarray, box: int, unpack: bool = False) -> None:
-        if round.offsets is None:
+        if round.offsets is None and len(owners):
             plan = self._plan
             _kernels().pack(_BYTE, round.first, round.last, *plan.segments, at, owners, box, plan.stride, unpack)
-
-
-def _boxes(plan: Plan) -> tuple[int, int, int]:
-    """Scratch memory: an inbox and an outbox with a row per rank, and one more row."""
-    rows = plan.stride * plan.group.size
-    inbox = plan.group.transport.scratch(2 * rows + plan.stride)
-    return inbox, inbox + rows, inbox + 2 * rows

@@ -1,5 +1,6 @@
 """A group of ranks, and the call check with which each of its collectives begins."""
 
+import functools
 import itertools
 import operator
 import threading
@@ -11,6 +12,7 @@ import xxhash
 from shardparam.base.errors import CollectiveError
 from shardparam.base.ownership import Owner
 from shardparam.base.text import name_ranks
+from shardparam.comm import route
 from shardparam.comm.transport import Transport, user_line
 
 _FROM_THREAD = " from the thread "
@@ -39,6 +41,7 @@ class Group:
         self.transport, self.ranks = transport, ranks
         self.rank, self.size = ranks.index(transport.rank), len(ranks)
         self._name = name_ranks(ranks)
+        self._routes: dict[Any, Any] = {}
         # Each subtree is a stretch of ranks, so values combine in rank order.
         self._parent: int | None = None
         self._children: list[int] = []
@@ -60,6 +63,26 @@ class Group:
     def operation(self) -> Owner:
         """A context in which this rank's state has no other owner."""
         return self.transport.home.owner
+
+    @functools.cached_property
+    def hosts(self) -> route.Hosts:
+        everyone = self.transport.hosts
+        return route.hosts_of(tuple(everyone[rank] for rank in self.ranks))
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether its traffic belongs in the background. On one host, copying needs the cores that computing does."""
+        return self.transport.has_background and self.hosts.are_several
+
+    def inward(self, senders: range, width: int) -> route.Inward:
+        if (key := (senders, width)) not in self._routes:
+            self._routes[key] = route.Inward(self.hosts, self.rank, senders, width)
+        return self._routes[key]
+
+    def outward(self, root: int | None = None) -> list[route.Hop]:
+        if root not in self._routes:
+            self._routes[root] = route.outward(self.hosts, self.rank, root)
+        return self._routes[root]
 
     @classmethod
     def over(cls, transport: Transport, ranks: tuple[int, ...] | None = None) -> Self:
@@ -83,10 +106,8 @@ class Group:
         """
         transport = self.transport
         transport.check_home("a communicator, mesh or parameter")
-        if transport.refusal:
-            raise CollectiveError(f"cannot run {call}: {transport.refusal}")
-        if transport.failure:
-            raise CollectiveError(f"cannot run {call} after an earlier failure: {transport.failure}")
+        if transport.refusal or transport.failure:
+            transport.check_usable(call)
         if self.size == 1:
             return value
         owner = transport.home.owner

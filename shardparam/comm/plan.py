@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardparam.base import allocation
+from shardparam.base.addresses import address
 from shardparam.comm.group import Group
 
 ROUND_BYTES = 2 << 20  # a round stays in the cache, ...
@@ -64,18 +66,20 @@ class Plan:
 
         A plan that only broadcasts need not work `in_cache`, and moves longer segments.
         """
-        self.group, self.dtype, self.stride = group, dtype, message_bytes(group.size)
+        self.group, self.dtype, room = group, dtype, message_bytes(group.size)
         self.edges = np.asarray(edges, np.int64).reshape(-1, group.size + 1)
-        self.others = [j for j in range(group.size) if j != group.rank]
-        self.only_me, self.not_me = np.array([group.rank], np.int64), np.array(self.others, np.int64)
-        cut = _cut_shares(self.edges * dtype.itemsize, self.stride * (1 if in_cache else _UNCACHED_MESSAGES))
-        self.segments, firsts = _deal_into_rounds(cut, self.stride)
+        self.everyone = np.arange(group.size)
+        self.only_me, self.not_me = np.array([group.rank]), np.delete(self.everyone, group.rank)
+        cut = _cut_shares(self.edges * dtype.itemsize, room * (1 if in_cache else _UNCACHED_MESSAGES))
+        self.segments, firsts = _deal_into_rounds(cut, room)
         self.tensors, offsets, sizes = self.segments
         lengths = np.diff(np.append(firsts, len(sizes)))
+        totals = np.add.reduceat(sizes, firsts)
+        self.stride = min(room, -(-int(totals.max(initial=1)) // 64) * 64)  # of the rows of scratch memory
         self.rounds = [
             Round(first, first + length, total, places if length == 1 else None)
             for first, length, total, places in zip(
-                firsts.tolist(), lengths.tolist(), np.add.reduceat(sizes, firsts).tolist(), offsets[firsts].tolist()
+                firsts.tolist(), lengths.tolist(), totals.tolist(), offsets[firsts].tolist()
             )
         ]
         # By segment, this rank's part: its first element in the tensor, its length, and its place in a packed round.
@@ -89,9 +93,17 @@ class Plan:
         """The addresses of this rank's segments of the tensors that lie `at` these."""
         return at[self.tensors] + self._offsets
 
-    def mine_in_shares(self, at: np.ndarray) -> np.ndarray:
-        """The same, where only this rank's share of each tensor lies there."""
-        return self.mine(at - self.edges[:, self.group.rank] * self.dtype.itemsize)
+    def mine_in_shares(self, at: np.ndarray, itemsize: int | None = None) -> np.ndarray:
+        """The same, where only this rank's share of each tensor lies there, perhaps in elements of another size."""
+        skipped = self.starts - self.edges[self.tensors, self.group.rank]
+        return at[self.tensors] + skipped * (itemsize or self.dtype.itemsize)
+
+    def new_shares(self, dtype: np.dtype) -> tuple[list[np.ndarray], np.ndarray]:
+        """Memory for this rank's share of each tensor, and the addresses of its segments there."""
+        sizes = np.diff(self.edges[:, self.group.rank : self.group.rank + 2]).ravel()
+        room, starts = allocation.zeros((int(sizes.sum()),), dtype), np.cumsum(sizes) - sizes
+        shares = [room[start : start + size] for start, size in zip(starts.tolist(), sizes.tolist())]
+        return shares, self.mine_in_shares(address(room) + starts * dtype.itemsize, dtype.itemsize)
 
 
 def broadcast_edges(sizes: list[int], ranks: int, root: int) -> np.ndarray:

@@ -3,19 +3,17 @@
 import contextlib
 import inspect
 import os
+import pickle
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
-import numpy as np
-
-from shardparam.base import allocation, ambient
-from shardparam.base.addresses import address
+from shardparam.base import ambient
 from shardparam.base.errors import CollectiveError
-
-Span = tuple[int, int, int]  # a peer, an address and a number of bytes above zero
+from shardparam.comm.lanes import Job, Lane, Purpose, Span, Work
 
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 
@@ -44,6 +42,13 @@ class Setting(NamedTuple):
     advice: str  # for when they are not
 
 
+class Traffic(NamedTuple):
+    """The bytes that a rank has sent."""
+
+    within_host: int
+    between_hosts: int
+
+
 class Transport(ABC):
     """One rank's end of a world. Every group of ranks in that world talks through it."""
 
@@ -54,16 +59,41 @@ class Transport(ABC):
         self.failure: str | None = None  # set once messages may be out of step; no collective runs after that
         self.refusal: str | None = None  # why this process may not use the transport at all
         self.groups: dict[tuple[int, ...], Any] = {}  # communicators by their ranks
-        self.neighbours = tuple(range(size))  # the ranks on this rank's host
+        self.hosts = (0,) * size  # by rank, a number for its host
+        self.has_background = False  # whether, on every rank, lanes can work while the program computes
         self.setting: Setting | None = None
-        self.messages = self.bytes_sent = 0  # of the data that this rank has sent
-        self._scratch, self._scratch_at = np.empty(0, np.uint8), 0
+        self.promises: set[Callable[[], object]] = set()  # each starts background work that peers are counting on
+        self.lanes = [Lane(purpose, self) for purpose in Purpose]
+        self.in_line = self.lanes[Purpose.IN_LINE]
+        self._passing = Lane(Purpose.IN_LINE, self)
+        # Of what this rank has sent: within its host, and between hosts.
+        self.messages, self.data_bytes, self.notes, self.note_bytes = [0, 0], [0, 0], [0, 0], [0, 0]
         if size > 1:
             _CONNECTED.add(self)
 
-    @abstractmethod
+    @property
+    def neighbours(self) -> tuple[int, ...]:
+        """The ranks on this rank's host."""
+        return tuple(rank for rank, host in enumerate(self.hosts) if host == self.hosts[self.rank])
+
+    def traffic(self) -> Traffic:
+        return Traffic(*(data + notes for data, notes in zip(self.data_bytes, self.note_bytes)))
+
+    def count(self, sends: list[Span]) -> None:
+        hosts, mine = self.hosts, self.hosts[self.rank]
+        for peer, _, size in sends:
+            self.messages[is_far := hosts[peer] != mine] += 1
+            self.data_bytes[is_far] += size
+
     def send_note(self, peer: int, note: Any) -> None:
         """Start sending a small Python value."""
+        raw, is_far = pickle.dumps(note, pickle.HIGHEST_PROTOCOL), self.hosts[peer] != self.hosts[self.rank]
+        self.notes[is_far] += 1
+        self.note_bytes[is_far] += len(raw)
+        self.post_note(peer, raw)
+
+    @abstractmethod
+    def post_note(self, peer: int, raw: bytes) -> None: ...
 
     @abstractmethod
     def receive_note(self, peer: int) -> Any:
@@ -74,31 +104,52 @@ class Transport(ABC):
         """Wait until no sent note needs this rank's attention."""
 
     @abstractmethod
-    def transfer(self, sends: list[Span], receives: list[Span]) -> None:
-        """Move all the spans, and wait for that. Spans between two ranks match in order."""
+    def post_spans(self, lane: Lane, sends: list[Span], receives: list[Span]) -> Any:
+        """Start moving them, and return something to wait for."""
 
-    def exchange(self, sends: list[Span], receives: list[Span]) -> None:
-        """`transfer`, counted."""
-        self.messages += len(sends)
-        for span in sends:
-            self.bytes_sent += span[2]
-        self.transfer(sends, receives)
+    @abstractmethod
+    def complete(self, posted: Any) -> None:
+        """Wait for spans that were posted in line."""
+
+    @abstractmethod
+    def drive(self, lane: Lane) -> None:
+        """See to it that a lane, which has a new job, advances whenever it can."""
+
+    @abstractmethod
+    def await_job(self, job: Job) -> None: ...
+
+    def run(self, work: Work) -> None:
+        """In line."""
+        for posted in work:
+            if posted is not None:
+                self.complete(posted)
+
+    def finish_job(self, job: Job) -> None:
+        """Wait for work in the background."""
+        self.check_usable(job.call)
+        with self.home.owner.lock:
+            self.call = job.call
+            self.await_job(job)
+
+    def passing_row(self, size: int) -> int:
+        """The address of bytes that last from one collective to the next call of this."""
+        return self._passing.scratch(size)
+
+    def keep_promises(self) -> None:
+        """At the end of the program."""
+        while self.promises:
+            self.promises.pop()()
+
+    def check_usable(self, call: str) -> None:
+        if self.refusal:
+            raise CollectiveError(f"cannot run {call}: {self.refusal}")
+        if self.failure:
+            raise CollectiveError(f"cannot run {call} after an earlier failure: {self.failure}")
 
     def fail(self, reason: str) -> NoReturn:
         """Raise here and on the other ranks, and refuse further collectives."""
         self.failure = reason
         raise CollectiveError(reason)
-
-    def scratch(self, size: int) -> int:
-        """The address of `size` bytes, good until the next call."""
-        if len(self._scratch) < size + 64:
-            self._scratch = allocation.zeros((size + 64,), np.dtype(np.uint8))
-            self._scratch_at = -(-address(self._scratch) // 64) * 64
-        return self._scratch_at
-
-    def scratch_array(self, at: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """An array over the scratch memory at address `at`."""
-        return np.ndarray(shape, dtype, self._scratch, at - address(self._scratch))
 
     def check_home(self, what: str) -> None:
         here = ambient.current()
@@ -132,14 +183,7 @@ class Alone(Transport):
         if size > 1:
             self.refusal = _IN_A_WORKER.format(rank)
 
-    def send_note(self, peer: int, note: Any) -> None:
+    def _no_peers(self, *_: Any) -> NoReturn:
         raise AssertionError("it has no peers")
 
-    def receive_note(self, peer: int) -> Any:
-        raise AssertionError("it has no peers")
-
-    def flush_notes(self) -> None:
-        pass
-
-    def transfer(self, sends: list[Span], receives: list[Span]) -> None:
-        assert not sends and not receives
+    post_note = receive_note = flush_notes = post_spans = complete = drive = await_job = _no_peers  # type: ignore[assignment]

@@ -1,23 +1,27 @@
 """`Accumulator`: an optimizer's loop over micro-batches.
 
-Only its start is collective. Whatever goes wrong later is kept as a fault, which the step then raises on every rank.
+Only its start is collective, unless it is exact. What goes wrong later is kept as a fault, which the step
+then raises on every rank.
 """
 
 import enum
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from shardparam.base.ambient import Ambient
-from shardparam.base.errors import WrongTypeError, check_number
+from shardparam.base.errors import WrongTypeError, check_flag, check_number
 from shardparam.comm.communicator import Communicator
+from shardparam.comm.group import Details
 from shardparam.comm.transport import Setting
 from shardparam.gradients.gradient import Gradient, Mark, Parts, two_axes
 from shardparam.gradients.samples import Samples, check_weight
 
 if TYPE_CHECKING:
+    from shardparam.gradients.early import EarlySums, Order
+    from shardparam.gradients.exact import ExactSums
     from shardparam.gradients.means import Means
 
 Batch = TypeVar("Batch")
@@ -33,6 +37,21 @@ class _Stage(enum.Enum):
     RUNNING = enum.auto()
     BROKEN = enum.auto()
     FINISHED = enum.auto()
+
+
+class _Start(NamedTuple):
+    """What some ranks bring to the start of a loop."""
+
+    fault: Exception | None
+    order: list[int]  # in which a library made the gradients last time
+    is_free: bool  # none is bound to send another loop's gradients
+    overs: list[tuple[int, ...]]  # for an exact loop, by rank
+
+    def combine(self, other: "_Start") -> "_Start":
+        return _Start(
+            self.fault or other.fault, self.order or other.order, self.is_free and other.is_free,
+            self.overs + other.overs,
+        )  # fmt: skip
 
 
 # By rank: the accumulators of all its optimizers, and those that have a loop or a fault.
@@ -75,6 +94,10 @@ class Accumulator:
         self._edits: list[int] = []  # of the gradients, at the end of the loop
         self._fault: Exception | None = None
         self._loop: object = None
+        self.exact: ExactSums | None = None
+        self.early: EarlySums | None = None
+        self._seen: list[int] = []
+        self._order: Order | None = None
         _ALL.setdefault(self._home, weakref.WeakSet()).add(self)
 
     @property
@@ -85,8 +108,13 @@ class Accumulator:
     def is_unfinished(self) -> bool:
         return self._stage in (_Stage.RUNNING, _Stage.BROKEN)
 
-    def begin(self, batches: Iterable[Batch], weight: Callable[[Batch], Any] | None) -> Iterator[Batch]:
+    def begin(
+        self, batches: Iterable[Batch], weight: Callable[[Batch], Any] | None, exact: bool, over: Any, details: Details
+    ) -> Iterator[Batch]:
         """Collective over the world: start a loop."""
+        transport = self._world.transport
+        if over is not None and not (isinstance(over, Communicator) and over.transport is transport):
+            raise WrongTypeError(f'accumulate\'s over is a communicator of its world, such as mesh["dp"], not {over!r}')
         if weight is not None and not callable(weight):
             raise WrongTypeError(f"accumulate's weight is a function of a batch, such as len, not {weight!r}")
         items, fault = iter(batches), self._fault
@@ -101,14 +129,31 @@ class Accumulator:
                 "make it inside the loop, or call zero_grad() first"
             )
         self._leave_setting()
-        if fault := self._world.agree("accumulate()", fault, lambda a, b: a or b):
-            raise fault
+        overs = [(over or self._world).ranks] if check_flag(exact, "exact") else []
+        mine = _Start(fault, self._seen, not transport.promises, overs)
+        start: _Start = self._world.agree(f"accumulate({'exact=True' * exact})", mine, _Start.combine, details)
+        if start.fault:
+            raise start.fault
         self.reset()
         for gradient in (gradient for gradient in self._listed if gradient.frozen):
             gradient.clear()  # a pass may unfreeze it
+        if exact:
+            from shardparam.gradients.exact import ExactSums
+
+            self.exact = ExactSums(self._world, start.overs, self._listed, details)
+        elif self._world.overlaps and start.is_free:
+            self._expect(start.order)
         self._stage, self._loop = _Stage.RUNNING, object()
         _BUSY.setdefault(self._home, weakref.WeakSet()).add(self)
         return self._passes(items, weight, self._loop)
+
+    def _expect(self, order: list[int]) -> None:
+        from shardparam.gradients.early import EarlySums, Order
+
+        gradients = [self._listed[i] for i in order]
+        if self._order is None or self._order.gradients != gradients:
+            self._order = Order(self._world, gradients)
+        self.early = EarlySums(self._world, self._listed, self._order)
 
     def _passes(self, items: Iterator[Batch], weight: Callable[[Batch], Any] | None, loop: object) -> Iterator[Batch]:
         others = [(other, g) for other in _ALL[self._home] for g in other.gradients if g not in self.gradients]
@@ -121,11 +166,15 @@ class Accumulator:
                 self.pass_weight = check_number(count, "the weight of a micro-batch", least=0)
                 self._weights.append(self.pass_weight)
                 following = next(items, _END)
+                if self.early and following is _END and self.pass_weight:
+                    self.early.watch(sum(self._weights), self._preview)
                 self._world.transport.setting = _SETTING
                 yield batch
                 self._check_still(loop)
                 self._leave_setting()
-                if following is not _END or len(self._weights) > 1 or not self.pass_weight:
+                if self.exact:
+                    self.exact.end_pass(self.pass_weight, following is not _END)
+                elif following is not _END or len(self._weights) > 1 or not self.pass_weight:
                     self._collect()  # else the only pass's gradients are the mean, where they lie
                 batch = following
             self._finish(foreign)
@@ -133,6 +182,9 @@ class Accumulator:
             if self._loop is loop and self.is_running:
                 self._stage = _Stage.BROKEN
                 self._leave_setting()
+
+    def _preview(self, i: int, term: np.ndarray) -> np.ndarray:
+        return self._means[0].preview(i, term, self.pass_weight) if self._means else term.copy()
 
     def _check_still(self, loop: object) -> None:
         if self._loop is not loop:
@@ -177,8 +229,13 @@ class Accumulator:
             self._listed[i].take_mean(mean, None, None)
 
     def _finish(self, foreign: list[tuple["Accumulator", Gradient, int]]) -> None:
-        if self._means:
+        if self.exact:
+            self.exact.publish()
+        elif self._means:
             self._publish(*self._means)
+        if self.early:
+            self.early.finish(sum(self._weights))
+            self._seen = list(self.early.seen)
         for other, gradient, edits in foreign:
             if gradient.edits() != edits and not (gradient.frozen or gradient.total() is None):
                 fault = RuntimeError(
@@ -202,7 +259,9 @@ class Accumulator:
         weights = self._weights.copy()
         while weights and not weights[-1]:  # padding
             weights.pop()
-        return Samples(float(sum(weights)), hash(tuple(weights)) | 1, fault=self._fault or self._misuse(weight))
+        total, fault = float(sum(weights)), self._fault or self._misuse(weight)
+        have_left = self.early.unchanged(total) if self.early and not fault else ()
+        return Samples(total, hash(tuple(weights)) | 1, fault=fault, have_left=have_left)
 
     def _rivalry(self) -> Exception | None:
         for other in busy_with(self._home, self._listed):
@@ -233,7 +292,9 @@ class Accumulator:
     def reset(self) -> None:
         """Forget the loop and its faults. The gradients are the caller's to clear."""
         if self._stage is not _Stage.IDLE or self._fault:
-            self._fault = None
+            if self.early:
+                self.early.abandon()
+            self._fault = self.exact = self.early = None
             for means in self._means or ():
                 means.clear()
             self._stage, self._loop, self._weights, self._axes = _Stage.IDLE, None, [], {}

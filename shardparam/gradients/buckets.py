@@ -8,6 +8,7 @@ import numpy as np
 from shardparam.comm.exchange import Sum
 from shardparam.comm.plan import Plan
 from shardparam.kernels.table import Expected, Table, Written
+from shardparam.slices.slice import Slice
 
 
 class Weighing(NamedTuple):
@@ -18,6 +19,18 @@ class Weighing(NamedTuple):
     partial: tuple[int, ...] = ()  # the axes along which terms are parts of a sum
     scattered: int | None = None  # the axis along which each term speaks for all ranks
 
+    @classmethod
+    def of(cls, slice: Slice, scattered: int | None = None) -> "Weighing":
+        placement = slice.placement
+        if scattered is None and (placement.layerwise or not placement.partial):
+            return cls(slice.replicas)
+        return cls(slice.replicas, placement.grid.dev_mat, placement.partial_axes, scattered)
+
+    @property
+    def parts(self) -> int:
+        """How many ranks' terms make one sum."""
+        return math.prod(self.dev_mat[axis] for axis in self.partial)
+
     def samples(self, weights: np.ndarray) -> np.ndarray:
         """By rank of the world, how many samples its term is the mean of."""
         if self.scattered is None:
@@ -26,7 +39,7 @@ class Weighing(NamedTuple):
         return np.broadcast_to(grid.sum(self.scattered, keepdims=True), self.dev_mat).ravel()
 
     def factors(self, mean: bool, weights: np.ndarray | None) -> tuple[np.ndarray, float]:
-        parts = math.prod(self.dev_mat[axis] for axis in self.partial)
+        parts = self.parts
         if weights is None or len(self.ranks) == 1:
             return np.ones(len(self.ranks)), len(self.ranks) / parts if mean else 1.0
         mine = self.samples(weights)[list(self.ranks)]
@@ -38,7 +51,8 @@ class Weighing(NamedTuple):
 class Bucket:
     """Dense gradients that have one group, dtype and weighing. Those of a `pending` one are still to be summed."""
 
-    def __init__(self, indices: list[int], plan: Plan, weighing: Weighing, pending: bool) -> None:
+    def __init__(self, indices: list[int], plan: Plan, weighing: Weighing, pending: bool, is_early: bool) -> None:
+        self.is_early = is_early  # its sums have been made during the backward pass
         self.indices, self.plan, self.weighing, self.pending = indices, plan, weighing, pending
         self.expected = Expected([plan.dtype] * len(indices), plan.edges[:, -1].tolist())
         self.nbytes = self.expected.sizes * plan.dtype.itemsize

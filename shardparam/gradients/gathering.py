@@ -1,24 +1,19 @@
-"""`Gathering`: making slices whole along a mesh axis, and averaging the gradients that were made meanwhile.
+"""`Gathering`: stand-ins that are whole along a mesh axis, and the averaging of their gradients.
 
 `ParameterTuple.gathered` and a sharded PyTorch module both stand on it.
 """
 
 import math
 
-import numpy as np
-
-from shardparam.base import pages
-from shardparam.base.addresses import address, dense
 from shardparam.base.dtypes import read_only
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.group import Details
-from shardparam.comm.views import move
+from shardparam.comm.lanes import Purpose
 from shardparam.gradients.accumulation import Accumulator, busy_with
 from shardparam.gradients.block_means import block_means
 from shardparam.gradients.gradient import Gradient, Mark
 from shardparam.gradients.reduction import Reducer
 from shardparam.gradients.samples import Samples
-from shardparam.layout.boxes import piece_of
 from shardparam.layout.layout import ranks_along
 from shardparam.slices.interim import GATHERED
 from shardparam.slices.slice import Slice
@@ -67,40 +62,30 @@ class Gathering:
     def running_loop(self) -> Accumulator | None:
         return next((loop for loop in busy_with(self._world.transport.home, self._gradients) if loop.is_running), None)
 
-    def fetch(self, wholes: list[np.ndarray]) -> None:
-        """Collective over the group, once agreed: fill an array for each of the `split` slices."""
-        sends, receives, size = [], [], self.group.size
-        for (outside, inside), whole in zip(self.split.items(), wholes):
-            mine, cut = outside.values("gather"), inside.placement.undone
-            assert cut
-            sends += [(j, mine) for j in range(size)]
-            receives += [(j, piece_of(whole, cut.dim, size, j)) for j in range(size)]
-        move(self.group, sends, receives)
-
-    def edited(self, wholes: list[np.ndarray]) -> list[Slice]:
-        """The slices that differ from their own piece of what was fetched."""
-        found = []
-        for (outside, inside), whole in zip(self.split.items(), wholes):
-            assert inside.placement.undone and outside.array is not None
-            piece = dense(piece_of(whole, inside.placement.undone.dim, self.group.size, self.group.rank))
-            if not pages.are_equal(address(piece), address(outside.array), piece.nbytes):
-                found.append(outside)
-        return found
-
-    def average(self, made: list[Gradient], call: str, weight: float | None, mark: Mark | None) -> None:
+    def average(
+        self, made: list[Gradient], call: str, weight: float | None, mark: Mark | None, are_ours: bool = False
+    ) -> None:
         """Collective over the world: add the means of the gradients that were `made` inside to those outside.
 
-        Without a `mark` it is inside `accumulate`, and `weight` is the micro-batch's.
+        Without a `mark` it is inside `accumulate`, and `weight` is the micro-batch's. Across hosts they travel in the
+        background, as copies unless the arrays `are_ours`.
         """
         for inner, outer in () if mark else zip(made, self._gradients):
             # One that the axis leaves whole can wait for the step, and so travel once for all micro-batches.
             if inner.slice.placement.undone is None and (local := inner.parts().local) is not None:
                 outer.add(local)
                 inner.clear()
+        if not mark and (loop := self.running_loop()) and loop.exact:
+            loop.exact.add_block(call, self.details, self.group, made, self._gradients, loop.pass_weight)
+            return
         sums = self._reducer.begin(made, call, self.details, Samples(weight))
         if mark is None:
             assert sums.weights is not None
             mark = Mark(None, frozenset(), float(sums.weights[list(self.group.ranks)].sum()))
-        for i, mean in block_means(sums, self._reducer.slices, [outer.slice for outer in self._gradients]).items():
-            cut = self._reducer.slices[i].placement.undone
-            self._gradients[i].add_from_block(mean, mark._replace(axis=cut.axis) if cut else mark)
+        backlog = list(self._world.transport.lanes[Purpose.MEANS].jobs)
+        inside, outside = self._reducer.slices, [outer.slice for outer in self._gradients]
+        for i, mean, job in block_means(call, sums, inside, outside, are_ours):
+            cut = inside[i].placement.undone
+            self._gradients[i].add_from_block(mean, mark._replace(axis=cut.axis) if cut else mark, job)
+        for job in backlog:  # so that no more than two blocks' gradients are whole at a time
+            job.wait()

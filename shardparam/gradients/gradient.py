@@ -5,12 +5,14 @@ along one axis. The *reduced* part is finished, and equal on all replicas.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardparam.base import ambient
 from shardparam.base.dtypes import FLOATS
+from shardparam.comm.lanes import Job
 from shardparam.gradients import values
 from shardparam.gradients.buffers import Buffer, lies_in_a_buffer
 from shardparam.gradients.sparse import SelectedRows
@@ -72,8 +74,8 @@ class Gradient(ABC):
         """How often the program has assigned or added to it."""
 
     @abstractmethod
-    def add_from_block(self, mean: Value, mark: Mark) -> None:
-        """Take what `gathered` has averaged: a scattered part if the mark has an axis, else a reduced one."""
+    def add_from_block(self, mean: Value, mark: Mark, job: Job | None) -> None:
+        """Take what `gathered` has averaged, or a job will: a scattered part if the mark has an axis, else reduced."""
 
     @abstractmethod
     def take_mean(self, local: Value | Buffer | None, scattered: Value | Buffer | None, mark: Mark | None) -> None:
@@ -91,6 +93,10 @@ class Gradient(ABC):
         is_plain = isinstance(parts.local, np.ndarray) and parts.reduced is None and parts.mark is None
         return parts.local if is_plain else parts  # type: ignore[return-value]
 
+    def when_made(self, callback: Callable[[], object]) -> Callable[[], object] | None:
+        """If a library makes it and can tell: call back each time that it has, until the result is called."""
+        return None
+
     def check_summable(self) -> None:  # noqa: B027
         """Raise if the local part cannot be told from what is already reduced."""
 
@@ -103,7 +109,7 @@ class Gradient(ABC):
 class ArrayGradient(Gradient):
     """A gradient in NumPy arrays. It writes only to memory that is its own, and that the user has not been shown."""
 
-    __slots__ = ("_edits", "_local", "_mark", "_reduced", "_scattered", "_unseen")
+    __slots__ = ("_arrival", "_edits", "_local", "_mark", "_reduced", "_scattered", "_unseen")
 
     def __init__(self, slice: Slice) -> None:
         Gradient.__init__(self, slice)
@@ -113,8 +119,22 @@ class ArrayGradient(Gradient):
         self._reduced: Value | None = None
         self._mark: Mark | None = None
         self._unseen: np.ndarray | None = None  # a writable array for the one part that only we refer to
+        self._arrival: tuple[Value, Mark, Job | None] | None = None  # from a block; then there is a mark
+
+    def _settle(self) -> None:
+        """Add the mean that was on its way."""
+        if self._arrival:
+            mean, mark, job = self._arrival
+            if job:
+                job.wait()
+            self._arrival = None
+            if mark.axis is not None:
+                self._scattered = self._plus(self._scattered, mean, is_fresh=True)
+            else:
+                self._reduced = values.locked(self._plus(self._reduced, mean, is_fresh=True))
 
     def total(self) -> Value | None:
+        self._settle()
         self._unseen = None
         if self._scattered is None and self._reduced is None:
             return self._local
@@ -140,15 +160,15 @@ class ArrayGradient(Gradient):
             if lies_in_a_buffer(value.values if isinstance(value, SelectedRows) else value):
                 value = values.copied(value)
         self._edits += 1
-        self._local, self._reduced, self._unseen = value, None, None
+        self._local, self._reduced, self._unseen, self._arrival = value, None, None, None
         if self._mark and self._mark.axis is not None:  # as in `p.grad = p.grad * 2`: it speaks for the same ranks
             self._local, self._scattered = None, value
 
     def add(self, value: Any, is_fresh: bool = False) -> None:
         self._local = self._plus(self._local, values.fitted(self.slice, value), is_fresh)
+        self._edits += 1
 
     def _plus(self, part: Value | None, addend: Value, is_fresh: bool) -> Value:
-        self._edits += 1
         if part is not None and part is self._unseen and isinstance(addend, np.ndarray):
             return np.add(part, addend, out=self._unseen)
         total = values.added(self.slice, part, addend)
@@ -160,6 +180,7 @@ class ArrayGradient(Gradient):
         return value
 
     def scale(self, factor: float) -> None:
+        self._settle()
         unseen, buffer = self._unseen, self._buffer
         if self._reduced is not None and buffer and self._reduced is buffer.view and unseen is buffer.array:
             values.scaled(buffer.array, factor, buffer.array)
@@ -171,9 +192,10 @@ class ArrayGradient(Gradient):
         )
 
     def clear(self) -> None:
-        self._local = self._scattered = self._reduced = self._mark = self._unseen = None
+        self._local = self._scattered = self._reduced = self._mark = self._unseen = self._arrival = None
 
     def parts(self) -> Parts:
+        self._settle()
         return Parts(self._local, self._scattered, self._reduced, self._mark)
 
     def offer(self) -> np.ndarray | Parts | None:
@@ -185,22 +207,20 @@ class ArrayGradient(Gradient):
     def edits(self) -> int:
         return self._edits
 
-    def add_from_block(self, mean: Value, mark: Mark) -> None:
+    def add_from_block(self, mean: Value, mark: Mark, job: Job | None) -> None:
         if self._mark and self._mark.axis is not None and self._mark.axis != mark.axis:
             raise two_axes(self.slice)
         self._mark = mark._replace(weights=mark.weights | self._mark.weights) if self._mark else mark
-        if mark.axis is not None:
-            self._scattered = self._plus(self._scattered, mean, is_fresh=True)
-        else:
-            self._reduced = values.locked(self._plus(self._reduced, mean, is_fresh=True))
+        self._settle()
+        self._arrival, self._edits = (mean, mark, job), self._edits + 1
 
     def take_mean(self, local: Value | Buffer | None, scattered: Value | Buffer | None, mark: Mark | None) -> None:
         self._local = local.view if isinstance(local, Buffer) else local
         self._scattered = scattered.view if isinstance(scattered, Buffer) else scattered
-        self._reduced, self._unseen, self._mark = None, None, mark
+        self._reduced, self._unseen, self._arrival, self._mark = None, None, None, mark
 
     def take_reduced(self, reduced: Value | Buffer | None) -> None:
-        self._local = self._scattered = self._mark = None
+        self._local = self._scattered = self._mark = self._arrival = None
         if type(reduced) is Buffer:
             self._reduced, self._unseen = reduced.view, reduced.array
         else:

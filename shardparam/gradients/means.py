@@ -76,6 +76,15 @@ class Means:
         threads.spread(lambda first, last: blend(batch.dtype, first, last, *tables), 0, len(sizes), int(sizes.sum()))
         self._dense_samples[batch.indices] = before + samples
 
+    def preview(self, i: int, term: np.ndarray, samples: float) -> np.ndarray:
+        """What a slice's mean would be after one more term, in new memory."""
+        before = self._dense_samples[i : i + 1]
+        if not before[0]:
+            return term.copy()
+        mean, terms = Table.of([self._buffers[i].array.copy()]), Table.of([term])
+        blend(term.dtype, 0, 1, mean.at, terms.at, np.array([term.size]), before, np.array([samples]))
+        return mean.arrays[0].astype(term.dtype, copy=False)
+
     def results(self, samples: float | None = None) -> dict[int, tuple[Value | Buffer, float]]:
         """By slice, its mean and over how many samples: its own, or so many, counting zeros where it had no term."""
         found: dict[int, tuple[Value | Buffer, float]] = {}
@@ -83,7 +92,7 @@ class Means:
         for i, pairs in self._sparse.items():
             terms, counts = zip(*pairs)
             total = samples or dense_samples[i] + sum(counts)
-            joined = SelectedRows(np.concatenate([t.rows for t in terms]), np.concatenate([t.values for t in terms]))
+            joined = SelectedRows.joined(*terms)
             found[i] = joined.merged(np.repeat(np.divide(counts, total), [len(t.rows) for t in terms])), total
         for i in np.flatnonzero(self._dense_samples).tolist():
             rows, total = found.get(i) or (None, samples or dense_samples[i])

@@ -17,7 +17,7 @@ from shardparam.gradients.buckets import Bucket, DenseTerms, Weighing
 from shardparam.gradients.gradient import Gradient, Parts
 from shardparam.gradients.samples import Samples
 from shardparam.gradients.sparse import SelectedRows, reduce_rows
-from shardparam.gradients.survey import DENSE, FROZEN, PENDING, REDUCED, Findings, Survey
+from shardparam.gradients.survey import DENSE, FROZEN, LATE, PENDING, REDUCED, Findings, Survey
 from shardparam.gradients.values import Value
 from shardparam.slices import comparison
 from shardparam.slices.slice import Slice
@@ -139,19 +139,17 @@ class Reducer:
         schedule, buckets, rank = Schedule(survey.may_be_mixed(flags)), defaultdict(list), self._world.rank
         for i, (slice, flag) in enumerate(zip(self.slices, flags)):
             if flag & (PENDING | REDUCED):
-                placement, weighing = slice.placement, Weighing(slice.replicas)
-                if i in axes or (placement.partial and not placement.layerwise):
-                    weighing = Weighing(slice.replicas, placement.grid.dev_mat, placement.partial_axes, axes.get(i))
+                weighing = Weighing.of(slice, axes.get(i))
                 schedule.active.append(i)
                 if flag & DENSE:
-                    buckets[weighing, slice.dtype, bool(flag & PENDING), self._kinds[i]].append(i)
+                    buckets[weighing, slice.dtype, bool(flag & PENDING), not flag & LATE, self._kinds[i]].append(i)
                 else:
                     schedule.sparse.append((i, weighing, bool(flag & PENDING)))
         # Buckets are in the order of their first parameters, which is the same order on every rank.
-        for (weighing, dtype, pending, _), indices in buckets.items():
+        for (weighing, dtype, pending, is_early, _), indices in buckets.items():
             edges = [self.slices[i].placement.share_edges(rank) for i in indices]
             plan = Plan(self._world.among(weighing.ranks), dtype, edges)
-            schedule.buckets.append(Bucket(indices, plan, weighing, pending))
+            schedule.buckets.append(Bucket(indices, plan, weighing, pending, is_early))
         return schedule
 
     def _term(self, i: int, parts: Parts, weighing: Weighing, weights: np.ndarray | None) -> Value | None:
@@ -181,7 +179,7 @@ class Reducer:
         self, i: int, weighing: Weighing, pending: bool, mine: Survey, mean: bool, weights: np.ndarray | None
     ) -> SelectedRows:
         slice, parts = self.slices[i], mine.unusual[i]
-        nothing = SelectedRows([], np.empty((0, *slice.shape[1:]), slice.dtype))
+        nothing = values.no_rows(slice)
         reduced, term = parts.reduced, self._term(i, parts, weighing, weights) or nothing
         assert isinstance(term, SelectedRows) and not isinstance(reduced, np.ndarray)
         if not pending:

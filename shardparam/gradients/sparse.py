@@ -72,17 +72,24 @@ class SelectedRows:
         table[mine.rows - rows.start] = mine.values
         return table
 
-    def joined(self, other: "SelectedRows") -> "SelectedRows":
-        """The sum of two gradients, in new memory."""
-        return SelectedRows(np.concatenate([self.rows, other.rows]), np.concatenate([self.values, other.values]))
+    def joined(self, *others: "SelectedRows") -> "SelectedRows":
+        """The sum of several gradients, in new memory."""
+        terms = (self, *others)
+        return SelectedRows(np.concatenate([t.rows for t in terms]), np.concatenate([t.values for t in terms]))
 
 
-def reduce_rows(group: Communicator, mine: SelectedRows, weights: np.ndarray, divisor: float) -> SelectedRows:
-    """Collective over `group`: the ranks' weighted sum over `divisor`, merged. Only touched rows travel."""
-    if group.size == 1:
-        return mine.merged()
+def everyones_rows(group: Communicator, mine: SelectedRows, weights: np.ndarray) -> tuple[SelectedRows, np.ndarray]:
+    """Collective over `group`: the ranks' rows one after another, and each row's weight. Only touched rows travel."""
     if mine.dtype.itemsize > 2:  # 16-bit rows are rounded only once, at the end
         mine = mine.merged()
     rows = group.collect("the reduction of SelectedRows", mine.rows.tobytes())
     everyone = SelectedRows(np.frombuffer(b"".join(rows), np.int64), group.all_gather(mine.values))
-    return everyone.merged(np.repeat(weights, [len(raw) // 8 for raw in rows]), divisor)
+    return everyone, np.repeat(weights, [len(raw) // 8 for raw in rows])
+
+
+def reduce_rows(group: Communicator, mine: SelectedRows, weights: np.ndarray, divisor: float) -> SelectedRows:
+    """Collective over `group`: the ranks' weighted sum over `divisor`, merged."""
+    if group.size == 1:
+        return mine.merged()
+    everyone, by_row = everyones_rows(group, mine, weights)
+    return everyone.merged(by_row, divisor)

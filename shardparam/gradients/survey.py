@@ -12,7 +12,8 @@ from shardparam.slices.slice import Slice
 
 # A byte of these for each gradient. The world's flags are the OR of all ranks'.
 PENDING, DENSE, REDUCED, UNREDUCED, FROZEN = 1, 2, 4, 8, 16
-_USUAL = bytearray([PENDING | DENSE | UNREDUCED])
+LATE = 32  # it has not left, as it now is, during the backward pass
+_USUAL = bytearray([PENDING | DENSE | UNREDUCED | LATE])
 
 
 class Survey:
@@ -29,6 +30,9 @@ class Survey:
                     self.flags[i], self.unusual[i] = FROZEN, Parts()
                 elif type(offer) is Parts or samples.weight == 0:
                     self._note(i, gradients[i].slice, offer if type(offer) is Parts else Parts(offer), samples.weight)
+        for i, gradient in enumerate(gradients) if samples.have_left else ():
+            if gradient in samples.have_left:
+                self.flags[i] &= ~LATE
 
     def _note(self, i: int, slice: Slice, parts: Parts, count: float | None) -> None:
         if parts.mark and parts.mark.weights - {count}:
@@ -44,7 +48,7 @@ class Survey:
             parts = parts._replace(local=None)
         pending = parts.local is not None or parts.scattered is not None
         dense = any(isinstance(part, np.ndarray) for part in parts[:3])
-        self.flags[i] = PENDING * pending | DENSE * dense | (UNREDUCED if parts.reduced is None else REDUCED)
+        self.flags[i] = PENDING * pending | DENSE * dense | (UNREDUCED if parts.reduced is None else REDUCED) | LATE
         self.unusual[i] = parts
 
 

@@ -46,6 +46,10 @@ def _fitted_rows(slice: Slice, sparse: SelectedRows) -> SelectedRows:
     return SelectedRows(rows, values.astype(slice.dtype).reshape(len(rows), *row_shape))
 
 
+def no_rows(slice: Slice) -> SelectedRows:
+    return SelectedRows([], np.empty((0, *slice.shape[1:]), slice.dtype))
+
+
 def as_dense(slice: Slice, value: Value | None) -> np.ndarray:
     if value is None:
         return np.zeros(slice.shape, slice.dtype)

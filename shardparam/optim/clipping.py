@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from shardparam.comm.communicator import Communicator
 from shardparam.optim.settings import Choice
 from shardparam.parameters.policies import Clip, ClipGradByGlobalNorm, ClipGradByNorm, NormClip
 from shardparam.slices.slice import Slice
@@ -33,9 +32,8 @@ class Norms:
         self._reported = joint.get(default, 1) if joint else None
         self.needed = check_finite or len(self._limits) > 1
 
-    def factors(self, world: Communicator, squares: np.ndarray) -> tuple[np.ndarray, float | None]:
-        """Collective over the world: each gradient's factor and the global norm, from this rank's squares."""
-        whole = world.all_reduce(squares)
+    def factors(self, squares: np.ndarray, whole: np.ndarray) -> tuple[np.ndarray, float | None]:
+        """Each gradient's factor and the global norm, from the sums of its squares on this rank and on all."""
         bad = np.flatnonzero(~np.isfinite(whole) & ((self._groups > 0) | self._check_finite))
         if len(bad):
             more = f" (and {len(bad) - 1} more)" if len(bad) > 1 else ""

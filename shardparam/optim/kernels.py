@@ -11,6 +11,8 @@ from shardparam.kernels.sums import dot
 from shardparam.optim import columns as c
 
 _FLOAT64 = np.empty(0, np.float64)
+DIGITS, DIGIT_BITS = 3, 20  # of an exact sum of squares, which leaves room for 2**42 elements
+_DIGIT = (1 << DIGIT_BITS) - 1
 
 
 @inline
@@ -148,6 +150,34 @@ def square_sums(like: Any, first: int, last: int, segments: np.ndarray, gradient
     """Each segment's sum of squares, in float64."""
     for s in range(first, last):
         out[s] = dot(like, gradients[s], gradients[s], segments[s, c.COUNT])
+
+
+@Kernel
+def largest(like: Any, first: int, last: int, segments: np.ndarray, gradients: np.ndarray, out: np.ndarray) -> None:
+    """Raise each parameter's entry to the largest magnitude in its segments. NaN counts as infinite."""
+    for s in range(first, last):
+        gradient, top = pointer(like, gradients[s]), out[segments[s, c.PARAMETER]]
+        for i in range(segments[s, c.COUNT]):
+            size = abs(load(gradient, i))
+            top = max(top, size if size == size else np.inf)
+        out[segments[s, c.PARAMETER]] = top
+
+
+@Kernel
+def square_digits(
+    like: Any, first: int, last: int, segments: np.ndarray, gradients: np.ndarray, scales: np.ndarray, out: np.ndarray
+) -> None:
+    """Add up the first three digits of the squares of each parameter's elements, which its scale brings below 1."""
+    for s in range(first, last):
+        gradient, k = pointer(like, gradients[s]), segments[s, c.PARAMETER]
+        high = middle = low = 0
+        for i in range(segments[s, c.COUNT]):
+            scaled = load(gradient, i) * scales[k]
+            fixed = int((scaled * scaled if abs(scaled) < 1 else 1.0) * 2.0 ** (DIGITS * DIGIT_BITS))
+            high += fixed >> 2 * DIGIT_BITS
+            middle += fixed >> DIGIT_BITS & _DIGIT
+            low += fixed & _DIGIT
+        out[k, 0], out[k, 1], out[k, 2] = out[k, 0] + high, out[k, 1] + middle, out[k, 2] + low
 
 
 @Kernel

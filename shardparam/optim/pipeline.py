@@ -5,6 +5,7 @@ import weakref
 import numpy as np
 
 from shardparam.comm.group import Details
+from shardparam.gradients.early import EarlySums
 from shardparam.gradients.gradient import Gradient
 from shardparam.gradients.reduction import Reducer, Schedule, Sums
 from shardparam.gradients.samples import Samples
@@ -40,11 +41,11 @@ class Pipeline:
         self._sums = self._reducer.begin(gradients, call, details, samples, turn=steps)
         return self._sums.weights is None or bool(self._sums.weights.any())
 
-    def locate(self, written: Written) -> None:
+    def locate(self, written: Written, early: EarlySums | None) -> None:
         """Make the state that the step needs, and copy the gradients that lie in memory which it writes."""
         assert self._sums
         schedule, state = self._sums.schedule, self._state
-        self._shares = self._sharer.shares(self._sums, written, self._moves_rows_only)
+        self._shares = self._sharer.shares(self._sums, written, self._moves_rows_only, early)
         if (counters := self._counters.get(schedule)) is None:
             arrays = [state.of(i)["step"].slice.materialize() for i in schedule.active]
             table = Table(arrays, Expected([COUNTER.dtype] * len(arrays), [1] * len(arrays)), written=True)
@@ -60,6 +61,22 @@ class Pipeline:
     def squares(self) -> np.ndarray:
         """Collective over the replicas: finish the sums, and return each parameter's squares in this rank's shares."""
         return sum(map(self._sharer.squares, self._shares), np.zeros(len(self._state.slices)))
+
+    def exact_squares(self) -> np.ndarray:
+        """Collective over the world: each parameter's sum of squares, whose bits do not depend on how it is split.
+
+        Each square is cut to a fixed point below the largest, so that the sums are of integers.
+        """
+        world, tops = self._state.world, np.zeros(len(self._state.slices))
+        for shares in self._shares:
+            self._sharer.measure(shares, kernels.largest, tops)
+        tops, digits = world.all_reduce(tops, "max"), np.zeros((len(tops), kernels.DIGITS), np.int64)
+        exponents = np.frexp(np.where(np.isfinite(tops), tops, 0))[1].clip(-1000, 1000)
+        for shares in self._shares:
+            self._sharer.measure(shares, kernels.square_digits, np.ldexp(1.0, -exponents), digits)
+        values = world.all_reduce(digits) * 0.5 ** (kernels.DIGIT_BITS * np.arange(1, kernels.DIGITS + 1))
+        with np.errstate(over="ignore"):
+            return np.where(np.isfinite(tops), np.ldexp(values.sum(axis=1), 2 * exponents), np.inf)
 
     def scale(self, factors: np.ndarray | float) -> None:
         self.settings.rows[:, c.SCALE] = factors

@@ -3,18 +3,20 @@
 import math
 import weakref
 from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 
-from shardparam.base import allocation
 from shardparam.base.addresses import address
 from shardparam.comm.exchange import Exchange, Visit
 from shardparam.comm.plan import Plan
 from shardparam.gradients import values
 from shardparam.gradients.buckets import Bucket, DenseTerms
+from shardparam.gradients.early import EarlySums
 from shardparam.gradients.reduction import Sums
 from shardparam.gradients.sparse import SelectedRows
-from shardparam.kernels.table import Written
+from shardparam.kernels.jit import Kernel
+from shardparam.kernels.table import Table, Written
 from shardparam.optim import columns as c
 from shardparam.optim import kernels
 from shardparam.optim.state import State
@@ -22,29 +24,35 @@ from shardparam.optim.tasks import Locations, Task
 
 # Given where each segment's reduced gradient lies, what to do with a stretch of segments.
 Visitor = Callable[[np.ndarray], Visit]
+Room = tuple[list[np.ndarray], np.ndarray]  # from `Plan.new_shares`
 
 
 class Shares:
-    def __init__(
-        self, task: Task, terms: DenseTerms | None, at: np.ndarray | None = None, arrays: list[np.ndarray] | None = None
-    ) -> None:
-        """Either `terms` are to be summed, or each tensor's whole sum lies `at` its place in these `arrays`."""
-        self.task, self._terms, self._arrays = task, terms, arrays
-        self._gradients = None if at is None else task.plan.mine(at)  # by segment
-        self._room: tuple[np.ndarray, np.ndarray] | None = None
+    """Either its `terms` are still to be summed, or it has been given the sums."""
 
-    def hold(self, room: np.ndarray | None, visitor: Visitor | None = None) -> None:
-        """Finish the sums now, and keep this rank's shares of them end to end in `room`."""
-        plan = self.task.plan
-        if self._terms is None or room is None:
-            if visitor and self._gradients is not None:
-                self.task.everywhere(visitor(self._gradients))
-            return
-        sizes = np.diff(plan.edges[:, plan.group.rank : plan.group.rank + 2]).ravel()
-        self._room = room, np.cumsum(sizes) - sizes
-        self._gradients = plan.mine_in_shares(address(room) + self._room[1] * room.itemsize)
-        Exchange(plan, self._terms.sum_into(self._gradients), visitor and visitor(self._gradients)).finish()
-        self._terms = None
+    def __init__(self, task: Task, terms: DenseTerms | None = None) -> None:
+        self.task, self._terms = task, terms
+        self._gradients: np.ndarray | None = None  # where each segment's sum lies
+        self._arrays: list[np.ndarray] = []  # by tensor
+        self._are_whole = False
+
+    def given_whole(self, arrays: list[np.ndarray], at: np.ndarray) -> Self:
+        """Each tensor's whole sum lies `at` its place in these arrays."""
+        self._arrays, self._gradients, self._are_whole = arrays, self.task.plan.mine(at), True
+        return self
+
+    def given(self, shares: list[np.ndarray]) -> Self:
+        self._arrays, self._gradients = shares, self.task.plan.mine_in_shares(Table.of(shares).at)
+        return self
+
+    def hold(self, room: Room | None, visitor: Visitor | None = None) -> None:
+        """Finish the sums now, and keep this rank's shares of them in `room`."""
+        if self._terms and room:
+            self._arrays, self._gradients = room
+            Exchange(self.task.plan, self._terms.sum_into(room[1]), visitor and visitor(room[1])).finish()
+            self._terms = None
+        elif visitor and self._gradients is not None:
+            self.task.everywhere(visitor(self._gradients))
 
     @property
     def is_summed(self) -> bool:
@@ -54,10 +62,12 @@ class Shares:
         """This rank's share of tensor `k`, once it is summed, as a flat array."""
         plan = self.task.plan
         first, last = plan.edges[k, plan.group.rank : plan.group.rank + 2].tolist()
-        if self._room:
-            return self._room[0][self._room[1][k] :][: last - first]
-        assert self._arrays
-        return self._arrays[k].reshape(-1)[first:last]
+        return self._arrays[k].reshape(-1)[first:last] if self._are_whole else self._arrays[k]
+
+    def measure(self, kernel: Kernel, *args: Any) -> None:
+        """Once it is summed: run a kernel over all segments and their sums, on this thread alone."""
+        task = self.task
+        kernel(task.plan.dtype, 0, len(task.segments), task.segments, self._gradients, *args)
 
     def update(self, visitor: Visitor, on_threads: bool) -> None:
         """Sum what is left to sum, have each segment updated while it is in the cache, and distribute the values."""
@@ -78,19 +88,24 @@ class Sharer:
 
     def __init__(self, state: State) -> None:
         self._slices, self.locations = state.slices, Locations(state)
+        self._gradients = [p.gradient for p in state.parameters]
         self._tasks: weakref.WeakKeyDictionary[Bucket, Task] = weakref.WeakKeyDictionary()
-        self._rooms: weakref.WeakKeyDictionary[Task, np.ndarray] = weakref.WeakKeyDictionary()
+        self._rooms: weakref.WeakKeyDictionary[Task, Room] = weakref.WeakKeyDictionary()
 
-    def shares(self, sums: Sums, written: Written, moves_rows_only: Callable[[int], bool]) -> list[Shares]:
-        found = [self._dense(terms, written) for terms in sums.dense]
+    def shares(
+        self, sums: Sums, written: Written, moves_rows_only: Callable[[int], bool], early: EarlySums | None
+    ) -> list[Shares]:
+        found = [self._dense(terms, written, early) for terms in sums.dense]
         return found + [self._sparse(i, rows, moves_rows_only(i)) for i, rows in sums.sparse]
 
-    def _dense(self, terms: DenseTerms, written: Written) -> Shares:
+    def _dense(self, terms: DenseTerms, written: Written, early: EarlySums | None) -> Shares:
         bucket = terms.bucket
         if (task := self._tasks.get(bucket)) is None:
             task = self._tasks[bucket] = self.locations.task(bucket.plan, np.array(bucket.indices))
+        if bucket.is_early and early:
+            return Shares(task).given(early.shares([self._gradients[i] for i in bucket.indices]))
         terms.stay_clear_of(written)
-        return Shares(task, None, terms.table.at, terms.table.arrays) if terms.is_the_sum else Shares(task, terms)
+        return Shares(task).given_whole(terms.table.arrays, terms.table.at) if terms.is_the_sum else Shares(task, terms)
 
     def _sparse(self, i: int, gradient: SelectedRows, rows_only: bool) -> Shares:
         """Each touched row becomes a small tensor of its own; or the whole slice one, if every row must move."""
@@ -102,14 +117,18 @@ class Sharer:
             array, size, starts = values.as_dense(slice, gradient), edges[-1], np.zeros(1, np.int64)
         plan = Plan(slice.world.among(ranks), slice.dtype, np.clip(np.array(edges) - starts[:, None], 0, size))
         at = address(array) + np.arange(len(starts)) * size * array.itemsize
-        return Shares(self.locations.task(plan, np.full(len(starts), i), starts), None, at, [array])
+        return Shares(self.locations.task(plan, np.full(len(starts), i), starts)).given_whole([array], at)
 
     def hold(self, shares: Shares, visitor: Visitor | None = None) -> None:
         """Finish the sums, in memory that lasts from step to step."""
         task, room = shares.task, None
         if not shares.is_summed and (room := self._rooms.get(task)) is None:
-            room = self._rooms[task] = allocation.zeros((task.elements,), task.plan.dtype)
+            room = self._rooms[task] = task.plan.new_shares(task.plan.dtype)
         shares.hold(room, visitor)
+
+    def measure(self, shares: Shares, kernel: Kernel, *args: Any) -> None:
+        self.hold(shares)
+        shares.measure(kernel, *args)
 
     def squares(self, shares: Shares) -> np.ndarray:
         """Finish the sums, and return for each parameter the sum of the squares in this rank's shares."""

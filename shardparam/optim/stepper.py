@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
+from shardparam.comm.communicator import Communicator
 from shardparam.gradients.accumulation import Accumulator
 from shardparam.layout.placement import Placement
 from shardparam.optim.clipping import Norms
@@ -79,17 +80,27 @@ class Stepper:
             p.gradient.clear()  # inside `gathered`, the block's
         self._accumulator.reset()
 
-    def accumulate(self, batches: Iterable[Batch], weight: Callable[[Batch], Any] | None = None) -> Iterator[Batch]:
+    def accumulate(
+        self, batches: Iterable[Batch], weight: Callable[[Batch], Any] | None = None, exact: bool = False,
+        over: Communicator | None = None,
+    ) -> Iterator[Batch]:  # fmt: skip
         """Collective over the world: loop over this rank's micro-batches for one step, and then call `step()`.
 
         In each pass, make the gradient of the mean loss over the batch. The step uses `sum(n * g) / sum(n)` over all
-        replicas' micro-batches, where `n` is `weight(batch)`, its number of samples or tokens, or 1.
+        replicas' micro-batches.
+
+        Args:
+            batches: this rank's micro-batches. It is read one item ahead.
+            weight: a function that gives a batch's `n`, its number of samples or tokens. Without it, `n` is 1.
+            exact: if true, the result has the same bits on any number of data-parallel ranks, provided that rank `r`
+                of `R` takes `all_batches[r::R]`. Every pass then ends in a reduction.
+            over: with `exact`, the data-parallel ranks, such as `mesh["dp"]`. By default, the world.
         """
         with self._world.operation:
             self._check_not_a_part()
             for part in self.parts:
                 part.check_loop()
-            return self._accumulator.begin(batches, weight)
+            return self._accumulator.begin(batches, weight, exact, over, self.params.members.details)
 
     def step(self, weight: float | None = None) -> None:
         """Collective over the world: average the gradients over replicas, clip, regularize, update, and clear them.
@@ -131,11 +142,12 @@ class Stepper:
         samples = members.with_links(self._accumulator.samples(weight))
         for part in self.parts:
             rates.append(part.rate.at(steps := part.steps))
-            has_samples = part.begin(f"{type(self).__name__}.step(learning_rate={rates[-1]})", samples, steps)
+            call = f"{type(self).__name__}.step(learning_rate={rates[-1]})"
+            has_samples = part.begin(call + " after an exact loop" * bool(self._accumulator.exact), samples, steps)
         norm = None
         if has_samples:
             for pipeline in self._pipelines:
-                pipeline.locate(self._written)
+                pipeline.locate(self._written, self._accumulator.early)
             if self._norms.needed:
                 norm = self._clip()
             self._update(rates)
@@ -149,11 +161,16 @@ class Stepper:
                 link.stepped()
 
     def _clip(self) -> float | None:
-        squares = [pipeline.squares() for pipeline in self._pipelines]
-        factors, norm = self._norms.factors(self._world, np.concatenate(squares))
-        for pipeline, own in zip(self._pipelines, squares):
-            pipeline.scale(factors[: len(own)])
-            factors = factors[len(own) :]
+        pipelines, world = self._pipelines, self._world
+        if self._accumulator.exact:
+            own = whole = np.concatenate([pipeline.exact_squares() for pipeline in pipelines])
+        else:
+            own = np.concatenate([pipeline.squares() for pipeline in pipelines])
+            whole = world.all_reduce(own)
+        factors, norm = self._norms.factors(own, whole)
+        for pipeline, part in zip(pipelines, self.parts):
+            pipeline.scale(factors[: len(part.gradients)])
+            factors = factors[len(part.gradients) :]
         return norm
 
     def _update(self, rates: list[float]) -> None:

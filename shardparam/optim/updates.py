@@ -13,7 +13,7 @@ from shardparam.base import allocation
 from shardparam.base.addresses import address
 from shardparam.base.dtypes import widened
 from shardparam.comm.exchange import Visit
-from shardparam.comm.views import move
+from shardparam.comm.views import move, spread
 from shardparam.layout.boxes import part
 from shardparam.optim import columns as c
 from shardparam.optim import kernels
@@ -202,12 +202,17 @@ class ByTensors(Updater):
     def _deliver(self, wave: list[int], wholes: dict[int, tuple[np.ndarray, np.ndarray]]) -> None:
         """Collective over the world: give every rank its slices of the new values."""
         world, sends, receives = self._state.world, [], []
+        replicated: list[list[np.ndarray]] = [[] for _ in range(world.size)]  # by holder, which has updated its own
         for i in wave:
             slice, holder = self._state.slices[i], self._holder(i)
-            takers = [rank for rank in range(world.size) if rank != holder or slice.placement.is_distributed]
-            sends += [(rank, part(wholes[i][0], slice.placement.box(rank))) for rank in takers if i in wholes]
-            receives += [(holder, slice.values("update"))] * (world.rank in takers)
+            if slice.placement.is_distributed:
+                takers = range(world.size) if i in wholes else ()
+                sends += [(rank, part(wholes[i][0], slice.placement.box(rank))) for rank in takers]
+                receives.append((holder, slice.values("update")))
+            else:
+                replicated[holder].append(slice.values("update"))
         move(world, sends, receives)
+        spread(world, replicated[world.rank], replicated)
 
     def _update(self, i: int, values: np.ndarray, gradient: np.ndarray, settings: np.ndarray, rate: float) -> None:
         """`gradient` is for this call alone."""

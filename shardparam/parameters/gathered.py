@@ -3,9 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
-import numpy as np
-
 from shardparam.base.dtypes import read_only
+from shardparam.gradients.fetching import Fetcher
 from shardparam.gradients.gathering import Gathering
 from shardparam.gradients.gradient import ArrayGradient, Mark
 from shardparam.gradients.samples import check_weight
@@ -26,15 +25,14 @@ def gathered(members: Members, axis: str, weight: float | None) -> Iterator[None
     outer = {v: v.gradient for v in before if isinstance(v, Parameter)}
     slices = [slice for slice, _ in before.values()]
     plan = members.kept(("gathered", axis), lambda: Gathering(world, slices, [*outer.values()], axis, members.details))
+    fetcher = members.kept(("fetcher", axis), lambda: Fetcher(plan.group, plan.split, plan.details))
     if loop := plan.running_loop():
         if weight not in (None, loop.pass_weight):
             loop.spoil(ValueError("inside accumulate, gathered takes the micro-batch's weight; leave out weight="))
         weight = loop.pass_weight
     try:
         with world.operation:
-            world.agree(f"gathered({axis!r}){' with a weight' * (weight is not None)}", details=plan.details)
-            wholes = [np.empty(inside.shape, inside.dtype) for inside in plan.split.values()]
-            plan.fetch(wholes)
+            wholes = fetcher.fetch(world, f"gathered({axis!r}){' with a weight' * (weight is not None)}", plan.details)
             for inside, whole in zip(plan.split.values(), wholes):
                 inside.array = read_only(whole)
             for v, (slice, _) in before.items():
@@ -57,3 +55,4 @@ def gathered(members: Members, axis: str, weight: float | None) -> Iterator[None
             slice.set_interim(interim)
         for inside in plan.split.values():
             inside.array = None
+        fetcher.drop()

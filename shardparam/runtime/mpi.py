@@ -6,19 +6,27 @@ It uses non-blocking point-to-point messages of bytes on one private communicato
 import sys
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from mpi4py import MPI
 
-from shardparam.comm.transport import Span, report_seconds, user_line
+from shardparam.comm.lanes import Job, Lane, Span, Work
+from shardparam.comm.transport import report_seconds, user_line
 from shardparam.runtime import watch
-from shardparam.runtime.watch import DATA, NOTES, Need, WatchedTransport
+from shardparam.runtime.background import Background
+from shardparam.runtime.watch import NOTES, Need, WatchedTransport
 
-_CONTROL = 2  # the third tag, after the two channels
+_CONTROL = NOTES + 1  # the tag after those of the channels
 _memory, _all_done = MPI.buffer.fromaddress, MPI.Request.Testall
 
 WORLD = MPI.COMM_WORLD
+
+
+class _Posted(NamedTuple):
+    requests: list[MPI.Request]
+    peers: list[int]
+    channel: int
 
 
 class MpiTransport(WatchedTransport):
@@ -30,9 +38,18 @@ class MpiTransport(WatchedTransport):
         self._posted: dict[tuple[int, Any], MPI.Request] = {}
         self._failed_anywhere = np.zeros(1, np.int32)
         self._interrupted: BaseException | None = None
+        self._background = Background(self, lambda posted: _all_done(posted.requests))
 
-    def send_note(self, peer: int, note: Any) -> None:
-        self._notes.append(self._comm.isend(note, peer, NOTES))
+    def find_hosts(self) -> None:
+        """Collective over a world whose ranks are all known to be here. A host is what MPI says can share memory."""
+        host = self._comm.Split_type(MPI.COMM_TYPE_SHARED)
+        lowest = host.group.Translate_ranks([0], self._comm.group)[0]
+        host.Free()
+        self.hosts, threaded = zip(*self._comm.allgather((lowest, MPI.Query_thread() == MPI.THREAD_MULTIPLE)))
+        self.has_background = all(threaded)
+
+    def post_note(self, peer: int, raw: bytes) -> None:
+        self._notes.append(self._comm.Isend(raw, peer, NOTES))
         self.served[NOTES][peer] += 1
 
     def receive_note(self, peer: int) -> Any:
@@ -48,27 +65,40 @@ class MpiTransport(WatchedTransport):
         if not _all_done(notes):
             self.wait(lambda: _all_done(notes), list)
 
-    def transfer(self, sends: list[Span], receives: list[Span]) -> None:
-        comm, served = self._comm, self.served[DATA]
-        requests = [comm.Irecv(_memory(at, size), peer, DATA) for peer, at, size in receives]
-        requests += [comm.Isend(_memory(at, size), peer, DATA) for peer, at, size in sends]
-        spans = receives + sends
-        for peer, _, _ in spans:
+    def post_spans(self, lane: Lane, sends: list[Span], receives: list[Span]) -> _Posted:
+        comm, channel = self._comm, int(lane.purpose)
+        requests = [comm.Irecv(_memory(at, size), peer, channel) for peer, at, size in receives]
+        requests += [comm.Isend(_memory(at, size), peer, channel) for peer, at, size in sends]
+        peers, served = [span[0] for span in receives + sends], self.served[channel]
+        for peer in peers:
             served[peer] += 1
+        return _Posted(requests, peers, channel)
 
-        def needs() -> list[Need]:
-            return [
-                Need(span[0], DATA, served[span[0]]) for span, request in zip(spans, requests) if not request.Test()
-            ]
+    def _needs(self, posted: _Posted | None) -> list[Need]:
+        if posted is None:
+            return []
+        with self._background.lock:
+            peers = {peer for peer, request in zip(posted.peers, posted.requests) if not request.Test()}
+        return [Need(peer, posted.channel, self.served[posted.channel][peer]) for peer in sorted(peers)]
 
+    def complete(self, posted: _Posted) -> None:
+        if not _all_done(posted.requests):
+            self.wait(lambda: _all_done(posted.requests), lambda: self._needs(posted))
+
+    def run(self, work: Work) -> None:
         try:
-            if not _all_done(requests):
-                self.wait(lambda: _all_done(requests), needs)
+            super().run(work)
         except BaseException as error:
             # MPI may still touch the spans. The traceback holds the frames that own them.
             self._interrupted = error
             self.failure = self.failure or f"{self.call} was interrupted on rank {self.rank}"
             raise
+
+    def drive(self, lane: Lane) -> None:
+        self._background.wake()
+
+    def await_job(self, job: Job) -> None:
+        self.wait(lambda: self._background.has_done(job), lambda: self._needs(job.lane.posted))
 
     def post(self, peer: int, message: tuple[Any, ...], topic: Any) -> None:
         last = self._posted.get((peer, topic))
@@ -82,6 +112,7 @@ class MpiTransport(WatchedTransport):
 
     def finish(self) -> Callable[[], bool]:
         """Say that this rank makes no more calls. The result polls whether every rank has said so."""
+        self.keep_promises()
         self.finished = True
         self._failed_anywhere[0] = self.failure is not None
         first = self._comm.Iallreduce(MPI.IN_PLACE, self._failed_anywhere, MPI.MAX)
@@ -89,7 +120,11 @@ class MpiTransport(WatchedTransport):
 
         def done() -> bool:
             # Once all have finished nobody probes, so a second round leaves no control message in flight.
+            is_idle = self._background.is_idle()
             if not second and first.Test() and _all_done(list(self._posted.values())):
+                if not (is_idle or self._failed_anywhere[0]):
+                    return False
+                self._background.stop()
                 second.append(self._comm.Ibarrier())
             return bool(second) and second[0].Test()
 
@@ -98,11 +133,16 @@ class MpiTransport(WatchedTransport):
     def first_ranks(self, count: int) -> "MpiTransport | None":
         """Collective over a world whose ranks are all known to be here: a new world of its first ranks."""
         private = self._comm.Split(0 if self.rank < count else MPI.UNDEFINED, self.rank)
-        return MpiTransport(MPI.Intracomm(private)) if private else None
+        if not private:
+            return None
+        transport = MpiTransport(MPI.Intracomm(private))
+        transport.hosts, transport.has_background = self.hosts[:count], self.has_background
+        return transport
 
     def close(self) -> None:
         """Give the communicator back, unless stray messages could reach the next one that takes its place."""
         watch.live.remove(self)
+        self._background.stop()
         while stray := self._comm.improbe(MPI.ANY_SOURCE, NOTES):
             stray.recv()
         if self.failure or self._failed_anywhere[0]:

@@ -1,23 +1,23 @@
 """The simulated back end: a thread per rank, of which only one runs at a time."""
 
 import contextvars
-import ctypes
 import inspect
-import pickle
 import sys
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
 from sys import _current_frames  # documented, despite its name
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from shardparam.base import ambient
 from shardparam.base.errors import CollectiveError, check_integer
 from shardparam.base.text import name_ranks
 from shardparam.comm.communicator import Communicator
-from shardparam.comm.transport import Span, Transport, report_seconds, user_line
+from shardparam.comm.lanes import Lane
+from shardparam.comm.transport import report_seconds, user_line
 from shardparam.runtime import jax_threads, workers
 from shardparam.runtime.process_state import ProcessState
+from shardparam.runtime.simulated_transport import SimulatedTransport
 
 Result = TypeVar("Result")
 
@@ -26,111 +26,10 @@ class _Released(BaseException):
     """Unwinds a rank after another has raised."""
 
 
-class SimulatedTransport(Transport):
-    def __init__(self, rank: int, simulation: "_Simulation") -> None:
-        super().__init__(rank, simulation.size)
-        self.notes = 0  # how many this rank has sent
-        self.turn = threading.Lock()
-        self.turn.acquire()
-        self.thread: threading.Thread | None = None
-        self.done = False
-        self.line = ""  # where it last waited
-        self.awaited: dict[int, int] = {}  # open operations by peer; the rank sleeps until there is none
-        self._simulation = simulation
-        self._notes: dict[int, deque[bytes]] = defaultdict(deque)
-        self._wants_note_from: int | None = None
-        # Spans that this rank has posted before their peer came, by whether they are sent and by peer.
-        self._posted: dict[tuple[bool, int], deque[Span]] = defaultdict(deque)
-
-    def send_note(self, peer: int, note: Any) -> None:
-        self.notes += 1
-        self._simulation.ranks[peer].deliver(self.rank, pickle.dumps(note))  # as under MPI, it gets a copy
-
-    def deliver(self, sender: int, note: bytes) -> None:
-        self._notes[sender].append(note)
-        if self._wants_note_from == sender:
-            self._wants_note_from = None
-            self._served_by(sender)
-
-    def receive_note(self, peer: int) -> Any:
-        if not self._notes[peer]:
-            self._wants_note_from, self.awaited[peer] = peer, 1
-            self._sleep()
-        return pickle.loads(self._notes[peer].popleft())
-
-    def flush_notes(self) -> None:
-        pass
-
-    def transfer(self, sends: list[Span], receives: list[Span]) -> None:
-        for sending, spans in ((True, sends), (False, receives)):
-            for span in spans:
-                peer, at, size = span
-                if not self._simulation.ranks[peer].meet(self.rank, sending, at, size):
-                    self._posted[sending, peer].append(span)
-                    self.awaited[peer] = self.awaited.get(peer, 0) + 1
-        if self.awaited:
-            self._sleep()
-
-    def meet(self, peer: int, sending: bool, theirs: int, size: int) -> bool:
-        """Copy to or from a peer's span, if this rank has posted its counterpart."""
-        if not (waiting := self._posted.get((not sending, peer))):
-            return False
-        _, mine, posted_size = waiting.popleft()
-        assert size == posted_size
-        ctypes.memmove(*((mine, theirs) if sending else (theirs, mine)), size)
-        self._served_by(peer)
-        return True
-
-    def fail(self, reason: str) -> NoReturn:
-        self._simulation.fail(reason)
-        super().fail(reason)
-
-    def _served_by(self, peer: int) -> None:
-        self.awaited[peer] -= 1
-        if not self.awaited[peer]:
-            del self.awaited[peer]
-            if not self.awaited:
-                self._simulation.ready.append(self)
-
-    def wake(self) -> None:
-        """Stop waiting, and withdraw what was posted: its memory is about to go."""
-        if self.awaited:
-            self.awaited.clear()
-            self._posted.clear()
-            self._wants_note_from = None
-            self._simulation.ready.append(self)
-
-    def _sleep(self) -> None:
-        simulation = self._simulation
-        self.line = user_line()
-        frame: Any = inspect.currentframe()
-        while frame.f_code is not _Simulation.run_rank.__code__ and frame.f_back:
-            if frame.f_code.co_name == "_find_and_load":  # the next rank would block on Python's import lock
-                simulation.fail(
-                    f"rank {self.rank} calls {self.call} at {self.line} while importing {frame.f_locals['name']!r}, "
-                    "but simulated ranks cannot switch there; move the call into a function"
-                )
-            frame = frame.f_back
-        if simulation.error is not None:
-            simulation.release()
-        if self.awaited:
-            simulation.pass_turn(self)
-            self.turn.acquire()
-        else:  # woken already: unwind before another rank runs
-            simulation.ready.remove(self)
-        if simulation.error is not None:
-            raise _Released
-        if self.failure:
-            raise CollectiveError(self.failure)
-
-    def present_line(self) -> str:
-        assert self.thread and self.thread.ident
-        return user_line(_current_frames().get(self.thread.ident))
-
-
 class _Simulation:
-    def __init__(self, size: int, state: ProcessState) -> None:
-        self.size, self.state = size, state
+    def __init__(self, size: int, ranks_per_host: int, state: ProcessState) -> None:
+        self.size, self.state, self._hosts = size, state, tuple(rank // ranks_per_host for rank in range(size))
+        self.due: deque[Lane] = deque()
         self.ranks: list[SimulatedTransport] = []
         self.ready: deque[SimulatedTransport] = deque()
         self.running: SimulatedTransport | None = None
@@ -144,7 +43,7 @@ class _Simulation:
         """Run in a context of the new rank's own."""
         here = ambient.current().child()
         ambient.CURRENT.set(here)
-        rank = SimulatedTransport(len(self.ranks), self)
+        rank = SimulatedTransport(len(self.ranks), self._hosts, self)
         here.world = Communicator.over(rank)
         context = contextvars.copy_context()
         rank.thread = threading.Thread(
@@ -173,9 +72,34 @@ class _Simulation:
                 self.error = error
             self.release()
         with rank.home.owner.lock:  # a thread of the rank may still be in a collective
+            if self.error is None:
+                rank.keep_promises()
             rank.done = True
             rank.refusal = "the simulated rank that it belongs to has ended" if self.size > 1 else None
         self.pass_turn(rank)
+
+    def sleep(self, rank: SimulatedTransport) -> None:
+        """Let other ranks run, until this one has what it awaits."""
+        rank.line = user_line()
+        frame: Any = inspect.currentframe()
+        while frame.f_code is not _Simulation.run_rank.__code__ and frame.f_back:
+            if frame.f_code.co_name == "_find_and_load":  # the next rank would block on Python's import lock
+                self.fail(
+                    f"rank {rank.rank} calls {rank.call} at {rank.line} while importing {frame.f_locals['name']!r}, "
+                    "but simulated ranks cannot switch there; move the call into a function"
+                )
+            frame = frame.f_back
+        if self.error is not None:
+            self.release()
+        if rank.awaited:
+            self.pass_turn(rank)
+            rank.turn.acquire()
+        else:  # woken already: unwind before another rank runs
+            self.ready.remove(rank)
+        if self.error is not None:
+            raise _Released
+        if rank.failure:
+            raise CollectiveError(rank.failure)
 
     def release(self) -> None:
         for rank in self.ranks:
@@ -215,13 +139,13 @@ class _Simulation:
 
     def _describe_deadlock(self) -> str:
         waits = defaultdict(list)
-        for rank in self.ranks:
-            if not rank.done:
-                waits[f"in {rank.call} at {rank.line} for {name_ranks(sorted(rank.awaited))}"].append(rank.rank)
+        awaited = {rank: sorted(rank.awaited()) for rank in self.ranks if rank.awaited}
+        for rank, peers in awaited.items():
+            waits[f"in {rank.call} at {rank.line} for {name_ranks(peers)}"].append(rank.rank)
         lines = "".join(
             f"\n  {name_ranks(ranks)} wait{'s' * (len(ranks) == 1)} {text}" for text, ranks in waits.items()
         )
-        gone = sorted({peer for rank in self.ranks for peer in rank.awaited if self.ranks[peer].done})
+        gone = sorted({peer for peers in awaited.values() for peer in peers if self.ranks[peer].done})
         if not gone:
             return f"deadlock: ranks wait for each other in a cycle:{lines}"
         return (
@@ -236,9 +160,9 @@ class _Simulation:
             while not self.over.wait(seconds):
                 running = self.running
                 if running and turns == self.turns and any(rank.awaited for rank in self.ranks):
-                    sys.stderr.write(
-                        f"shardparam: simulated ranks wait for rank {running.rank}, at {running.present_line()}\n"
-                    )
+                    assert running.thread and running.thread.ident
+                    line = user_line(_current_frames().get(running.thread.ident))
+                    sys.stderr.write(f"shardparam: simulated ranks wait for rank {running.rank}, at {line}\n")
                 turns = self.turns
         except KeyboardInterrupt as interrupt:
             self.error = interrupt  # the running rank stops at its next collective
@@ -246,17 +170,19 @@ class _Simulation:
             raise
 
 
-def simulate(fn: Callable[..., Result], *args: Any, ranks: int) -> list[Result]:
+def simulate(fn: Callable[..., Result], *args: Any, ranks: int, ranks_per_host: int | None = None) -> list[Result]:
     """Run `fn(*args)` once per rank, in this process, and return the results by rank.
 
     Ranks take turns, switching only inside collectives, so a simulation is repeatable. If a rank raises, the
-    others are released and its exception is raised here.
+    others are released and its exception is raised here. With `ranks_per_host`, each host takes so many ranks in turn,
+    and collectives take the ways that they would across hosts; `sp.world().traffic()` shows the bytes.
     """
-    return run_ranks(lambda: fn(*args), ranks, ProcessState(check_integer(ranks, "ranks", 1)))
+    return run_ranks(lambda: fn(*args), ranks, ranks_per_host, ProcessState(check_integer(ranks, "ranks", 1)))
 
 
-def run_ranks(work: Callable[[], Result], ranks: int, state: ProcessState) -> list[Result]:
-    simulation = _Simulation(ranks, state)
+def run_ranks(work: Callable[[], Result], ranks: int, per_host: int | None, state: ProcessState) -> list[Result]:
+    per_host = ranks if per_host is None else check_integer(per_host, "ranks_per_host", 1)
+    simulation = _Simulation(ranks, per_host, state)
     for _ in range(ranks):
         contextvars.copy_context().run(simulation.add_rank, work)
     with workers.passing_on_ranks(), jax_threads.pool_for(ranks):

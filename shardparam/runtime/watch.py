@@ -17,9 +17,10 @@ from typing import Any, NamedTuple, NoReturn
 
 from shardparam.base.errors import CollectiveError
 from shardparam.base.text import name_ranks
+from shardparam.comm.lanes import Purpose
 from shardparam.comm.transport import Transport, report_seconds, user_line
 
-NOTES, DATA = 0, 1  # the two channels between a pair of ranks
+NOTES = len(Purpose)  # between a pair of ranks there is a channel for each lane, and this one
 _SPIN_SECONDS, _PROBE_SECONDS, _NAP_SECONDS = 0.05, 0.25, 0.0005
 _HOLD_SECONDS = 5.0  # how long a signal handler waits for an operation that waits for other ranks to begin it
 _PROCESS = os.urandom(8)
@@ -55,7 +56,7 @@ class Wait(NamedTuple):
 class WatchedTransport(Transport):
     def __init__(self, rank: int, size: int) -> None:
         super().__init__(rank, size)
-        self.served: tuple[Counter[int], Counter[int]] = (Counter(), Counter())  # operations begun, by channel and peer
+        self.served = [Counter[int]() for _ in range(NOTES + 1)]  # operations begun, by channel and peer
         self.finished = False
         self.crashed: set[int] = set()  # peers that have said that they are about to end the job
         self._report_seconds = report_seconds()
@@ -108,6 +109,11 @@ class WatchedTransport(Transport):
                 sys.stderr.write(f"shardparam: {text} for {awaited}, for {waited:.0f} s so far\n")
         return result
 
+    def _has_yet_to_serve(self, peer: int, need: Need) -> bool:
+        """A lane that is at work will come to it without the program."""
+        is_at_work = need.channel < NOTES and bool(self.lanes[need.channel].jobs)
+        return not is_at_work and self.served[need.channel][peer] < need.count
+
     def handle(self, peer: int, message: tuple[Any, ...], wait: Wait | None) -> None:
         match message:
             case ("crashed",):
@@ -119,7 +125,7 @@ class WatchedTransport(Transport):
                     f"rank {peer} has finished, but {wait.text} for it; every rank must make the same collective "
                     "calls, so look for an early exit, an `if rank == 0`, or unequal numbers of batches"
                 )
-            case ("probe", need, path, in_program) if self.served[need.channel][peer] < need.count:
+            case ("probe", need, path, in_program) if self._has_yet_to_serve(peer, need):
                 seen = [identity for identity, _ in path]
                 if self.finished or (in_program and wait is None and program_ended.is_set()):
                     if len(path) == 1:

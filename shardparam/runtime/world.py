@@ -58,7 +58,7 @@ def _join(comm: Any) -> Communicator:
     if new:
         host, cores = os.uname().nodename, threads.cores()
         places = joined.collect("joining the world", (host, cores))
-        transport.neighbours = tuple(rank for rank, (other, _) in enumerate(places) if other == host)
+        transport.find_hosts()
         threads.divide_cores(sum(other == host and not cores.isdisjoint(theirs) for other, theirs in places))
     return joined
 

@@ -41,6 +41,10 @@ class Link(ABC):
         """Collective over the world: an optimizer has made a step."""
 
     @abstractmethod
+    def depends_on_batches(self) -> str | None:
+        """What in the model keeps statistics of the batches that a rank sees, if anything does."""
+
+    @abstractmethod
     def other_names(self, slice: Any) -> list[str]:
         """The other names of a tied weight."""
 

@@ -1,10 +1,13 @@
 """Moving an array from one placement to another, by intersecting boxes."""
 
+import functools
+
 import numpy as np
 
 from shardparam.base import allocation
-from shardparam.comm.views import move
+from shardparam.comm.views import move, spread
 from shardparam.layout.boxes import overlaps, part
+from shardparam.layout.layout import Layout
 from shardparam.layout.placement import Placement
 from shardparam.slices.slice import Slice
 
@@ -33,6 +36,20 @@ def _refuse_differing_copies(slice: Slice, action: str) -> None:
         )
 
 
+@functools.lru_cache(maxsize=256)
+def _copies_cross_hosts(grid: Layout, hosts: tuple[int, ...]) -> bool:
+    return len(set(hosts)) > 1 and any(hosts[rank] != hosts[grid.partners(rank)[0]] for rank in range(len(hosts)))
+
+
+def _from_shares(slice: Slice, data: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """Each element has one rank that spreads it, so that it crosses to each host once."""
+    world, shares = slice.world, slice.placement.shares()
+    views = [[part(out, shares.box(rank))] for rank in range(world.size)]
+    first, last = slice.placement.share_edges(world.rank)[slice.replicas.index(world.rank) :][:2]
+    spread(world, [data.reshape(-1)[first:last].reshape(views[world.rank][0].shape)], views)
+    return out
+
+
 def gather(slice: Slice) -> np.ndarray:
     """Collective over the world: the global array, on every rank. Layerwise copies are joined along dim 0."""
     world, placement = slice.world, slice.placement
@@ -42,8 +59,10 @@ def gather(slice: Slice) -> np.ndarray:
         if placement.layerwise and placement.layout is None:
             return world.all_gather(data)
         _refuse_differing_copies(slice, "gather")
-        everywhere = Placement(placement.shape, world.size)
-        return _move(slice, data, everywhere, allocation.empty(placement.shape, slice.dtype))
+        out = allocation.empty(placement.shape, slice.dtype)
+        if placement.holder is None and _copies_cross_hosts(placement.grid, world.transport.hosts):
+            return _from_shares(slice, data, out)
+        return _move(slice, data, Placement(placement.shape, world.size), out)
 
 
 def reshard(slice: Slice, new: Placement) -> None:

@@ -1,10 +1,12 @@
 """The gradients of PyTorch's weights. Whether one is frozen is its tensor's `requires_grad`."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from shardparam.comm.lanes import Job
 from shardparam.gradients import values
 from shardparam.gradients.buffers import Buffer
 from shardparam.gradients.gradient import ArrayGradient, Gradient, Mark, Parts
@@ -99,6 +101,12 @@ class TorchGradient(Gradient):
         self._look()
         return self._edits
 
+    def when_made(self, callback: Callable[[], object]) -> Callable[[], object] | None:
+        def hook(_: Any) -> None:
+            callback()
+
+        return self.tensor.register_post_accumulate_grad_hook(hook).remove
+
     def check_summable(self) -> None:
         self._look()
         if self._holds_reduced and not self._is_reduced:
@@ -107,7 +115,9 @@ class TorchGradient(Gradient):
                 "to sum alone; reduce once after the last backward, use the mean, or call zero_grad() first"
             )
 
-    def add_from_block(self, mean: Value, mark: Mark) -> None:
+    def add_from_block(self, mean: Value, mark: Mark, job: Job | None) -> None:
+        if job:
+            job.wait()
         is_all_reduced = self.parts().local is None
         self.add(mean, is_fresh=True)  # it is equal on all replicas, so averaging it again changes nothing
         self._is_reduced, self._holds_reduced = is_all_reduced, True

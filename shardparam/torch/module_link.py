@@ -145,6 +145,13 @@ class ModuleLink(Link):
         if self.buffers:
             self.buffers.broadcast()
 
+    def depends_on_batches(self) -> str | None:
+        for name, module in self.module.named_modules():
+            is_running = getattr(module, "track_running_stats", False) or isinstance(module, torch.nn.SyncBatchNorm)
+            if module.training and is_running:
+                return f"{name or type(module).__name__!r} keeps or shares batch statistics"
+        return None
+
     def other_names(self, slice: Slice) -> list[str]:
         return self.ties[slice].entry.names[1:]
 

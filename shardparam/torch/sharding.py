@@ -85,7 +85,8 @@ class Sharding:
         call.end, call.before = next(self._ticks), []
         for node in nodes:
             node.register_prehook(functools.partial(self._before_backward, call))
-        unit.close(keep=bool(nodes) and (unit is self._root or not self._regather), after_forward=True)
+        is_kept = unit is self._root or not self._regather or unit.is_wanted_next
+        unit.close(keep=bool(nodes) and is_kept, after_forward=True)
         return output
 
     def _before_backward(self, call: _Call, _: Any) -> None:

@@ -7,6 +7,8 @@ import torch
 
 from shardparam.base import allocation
 from shardparam.comm.group import Details
+from shardparam.comm.lanes import Job
+from shardparam.gradients.fetching import Fetcher
 from shardparam.gradients.gathering import Gathering
 from shardparam.gradients.gradient import Gradient, Mark
 from shardparam.parameters.parameter import Parameter
@@ -16,6 +18,26 @@ from shardparam.torch.guards import Guard, own_grad, set_own_grad
 from shardparam.torch.internals import ignoring_subclasses, set_versions, version_of
 
 _ALIGNMENT = 64
+
+
+class _FetcherInPlace(Fetcher):
+    """Its arrays keep their addresses, while their pages come and go."""
+
+    def __init__(self, plan: Gathering) -> None:
+        super().__init__(plan.group, plan.split, plan.details)
+        inside = list(plan.split.values())
+        sizes = [-(-int(np.prod(s.shape)) * s.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for s in inside]
+        self.memory, starts = allocation.Reservation(sum(sizes)), np.cumsum([0, *sizes]).tolist()
+        self.arrays = [np.ndarray(s.shape, s.dtype, self.memory.array, at) for s, at in zip(inside, starts)]
+
+    def take_memory(self) -> list[np.ndarray]:
+        self.memory.renew()
+        return self.arrays
+
+    def give_memory_back(self, job: Job | None) -> None:
+        if job:
+            job.wait()
+        self.memory.release()
 
 
 class Unit:
@@ -30,11 +52,7 @@ class Unit:
         self._world = world = slices[0].world
         details = Details.of(f"{slice.name!r} {slice.declaration}" for slice in slices)
         self._plan = Gathering(world, slices, gradients, axis, details)
-        inside = list(self._plan.split.values())
-        sizes = [-(-int(np.prod(s.shape)) * s.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for s in inside]
-        self._memory = allocation.Reservation(sum(sizes))
-        starts = np.cumsum([0, *sizes]).tolist()
-        self._wholes = [np.ndarray(s.shape, s.dtype, self._memory.array, at) for s, at in zip(inside, starts)]
+        self._fetcher, inside = _FetcherInPlace(self._plan), self._plan.split.values()
         self._made: list[Gradient] = [TorchGradient(s, tensor) for s, tensor in zip(inside, self._tensors)]
         self._guards = [Guard.of(tensor) for tensor in self._tensors]
         self._reason = (
@@ -42,7 +60,7 @@ class Unit:
             "`with sp.torch.gathered(module):`, or choose units= so that one unit covers every use"
         )
         with ignoring_subclasses():
-            for tensor, whole, guard, gradient in zip(self._tensors, self._wholes, self._guards, gradients):
+            for tensor, whole, guard, gradient in zip(self._tensors, self._fetcher.arrays, self._guards, gradients):
                 tensor.data, guard.gradient = to_torch(whole), gradient
         self._users, self._is_fetched = 0, False
         self._versions: list[int] | None = None  # those under which autograd has saved the present values
@@ -50,25 +68,26 @@ class Unit:
 
     def holds(self, tensor: Any) -> bool:
         """Whether a tensor lies in the unit's memory."""
-        return tensor.layout == torch.strided and self._memory.contains(tensor.data_ptr())
+        return tensor.layout == torch.strided and self._fetcher.memory.contains(tensor.data_ptr())
 
     def open(self, call: str, is_kept_good: bool) -> None:
-        """Collective along the axis, unless the unit is open, or has been kept whole and that `is_kept_good`."""
+        """Collective along the axis, unless the unit is open. What it has kept will do if that `is_kept_good`."""
         if not self._users:
-            if not (self._is_fetched and is_kept_good):
-                self._fetch(call)
+            self._fetch(call, is_kept_good)
             for tensor, guard in zip(self._tensors, self._guards):
                 guard.lift(tensor, "shard")
         self._users += 1
 
-    def _fetch(self, call: str) -> None:
+    @property
+    def is_wanted_next(self) -> bool:
+        return self._fetcher.follows_itself
+
+    def _fetch(self, call: str, is_kept_good: bool) -> None:
         for guard in self._guards:
             if "lazy" in guard.reasons:
                 raise guard.refusal(call)
         with self._world.operation:
-            self._plan.group.agree(call)
-            self._memory.renew()
-            self._plan.fetch(self._wholes)
+            self._fetcher.fetch(self._plan.group, call, keep=is_kept_good)
         with ignoring_subclasses():
             if self._versions:
                 set_versions(self._tensors, self._versions)
@@ -82,7 +101,7 @@ class Unit:
             versions = list(map(version_of, self._tensors))
         edited = [guard.name for guard, a, b in zip(self._guards, versions, self._versions or versions) if a != b]
         if after_forward:  # an edit through `data` raises no version
-            edited += [repr(slice.name) for slice in self._plan.edited(self._wholes)]
+            edited += [repr(slice.name) for slice in self._fetcher.edited()]
         self._block()
         if edited:
             self.outdate()
@@ -98,9 +117,11 @@ class Unit:
             guard.block(tensor, "shard", self._reason)
 
     def release(self) -> None:
-        if self._is_fetched and not self._users:
+        if self._users:
+            return
+        self._fetcher.drop()
+        if self._is_fetched:
             self._is_fetched = False
-            self._memory.release()
             torch.autograd.graph.increment_version(self._tensors)
             if torch.is_autocast_enabled("cpu"):
                 torch.clear_autocast_cache()  # which would hold a copy of every unit
@@ -126,7 +147,7 @@ class Unit:
         loop = self._plan.running_loop()
         weight, mark = (loop.pass_weight, None) if loop else (None, Mark(None, frozenset()))
         with self._world.operation:
-            self._plan.average(self._made, f"the end of the backward of {self.name}", weight, mark)
+            self._plan.average(self._made, f"the end of the backward of {self.name}", weight, mark, are_ours=True)
             for gradient in self._made:
                 gradient.clear()
         return loop is not None

@@ -2,24 +2,24 @@ import functools
 
 import numpy as np
 import pytest
-from expect import FLOATS, noise, same_bits, two_axes
+from expect import FLOATS, noise, pairwise, same_bits, two_axes
 
 import shardparam as sp
 
 
-def in_rank_order(terms, divisor=1):
-    wide = np.float64 if terms[0].dtype == np.float64 else np.float32
-    return (functools.reduce(np.add, [term.astype(wide) for term in terms]) / wide(divisor)).astype(terms[0].dtype)
+def in_tree_order(terms, divisor=1):
+    total = pairwise([term.astype(np.result_type(term.dtype, np.float32)) for term in terms])
+    return np.asarray(total / divisor).astype(terms[0].dtype)
 
 
 @pytest.mark.ranks(1, 2, 3, 6)
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_sums_are_in_rank_order_and_rounded_once(dtype, chunking):
+def test_sums_are_in_tree_order_and_rounded_once(dtype, chunking):
     world = sp.world()
     for shape in [(), (0, 3), (1,), (7, 9), (2501,)]:
         terms = [noise(rank, shape, dtype) for rank in range(world.size)]
-        same_bits(world.all_reduce(terms[world.rank]), in_rank_order(terms))
-        same_bits(world.all_reduce(terms[world.rank].T, "mean"), in_rank_order(terms, world.size).T)
+        same_bits(world.all_reduce(terms[world.rank]), in_tree_order(terms))
+        same_bits(world.all_reduce(terms[world.rank].T, "mean"), in_tree_order(terms, world.size).T)
         same_bits(world.all_reduce(terms[world.rank], "max"), functools.reduce(np.maximum, terms))
 
 
@@ -27,7 +27,7 @@ def test_sums_are_in_rank_order_and_rounded_once(dtype, chunking):
 def test_large_arrays_take_several_rounds():
     world = sp.world()
     terms = [noise(rank, 1_500_001, np.float32) for rank in range(world.size)]
-    same_bits(world.all_reduce(terms[world.rank]), in_rank_order(terms))
+    same_bits(world.all_reduce(terms[world.rank]), in_tree_order(terms))
     same_bits(world.broadcast(terms[world.rank], 1), terms[1])
     same_bits(world.all_gather(terms[world.rank][::2]), np.concatenate([term[::2] for term in terms]))
 

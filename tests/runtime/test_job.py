@@ -252,3 +252,42 @@ def test_many_steps_and_meshes_leak_nothing(tmp_path):
         assert before[:2] == after[:2] and after[2] - before[2] < 1000 and after[3] - before[3] < 4096, (before, after)
         """
     assert jobs.passes(jobs.launch("run", 2, jobs.script(tmp_path, code), tmp_path / "ckpt")) == ""
+
+
+_IN_THE_BACKGROUND = """
+from mpi4py import MPI
+world = sp.world()
+world.transport.hosts, rank = (0, 1, 2), world.rank
+layout = sp.Mesh(dp=-1).layout("dp")
+layers = [sp.ParameterTuple([sp.Parameter(np.zeros(3_000_000), f"w{k}", layout=layout)]).init_data() for k in range(3)]
+for turn in range(3):
+    for k, layer in enumerate(layers):
+        with layer.gathered("dp"):
+            layer[0].grad = layer[0].data + rank
+        if (turn, k, rank) == (2, 0, 1):
+            %s
+print(layers[2][0].grad[0], MPI.Query_thread() == MPI.THREAD_MULTIPLE)
+"""
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        ("raise KeyError('the cause')", "KeyError: 'the cause'"),
+        ("world.barrier()", "rank 1 calls barrier()"),
+        ("sys.exit()", "rank 1 has finished"),
+        ("os.kill(os.getpid(), 9)", "signal 9"),
+    ],
+)
+def test_a_mistake_while_data_moves_in_the_background_ends_the_job(mistake, cause, tmp_path):
+    path = jobs.script(tmp_path, _IN_THE_BACKGROUND % mistake)
+    outcome = jobs.run(jobs.launch("run", 3, path), timeout=60)
+    assert_ended(outcome, path)
+    assert cause in outcome.err + outcome.out
+
+
+@pytest.mark.parametrize("level", ["multiple", "single"])
+def test_work_across_hosts_is_right_whether_or_not_mpi_allows_threads(level, tmp_path):
+    path = jobs.script(tmp_path, _IN_THE_BACKGROUND % "pass")
+    out = jobs.passes(jobs.launch("run", 3, path), env={"MPI4PY_RC_THREAD_LEVEL": level})
+    assert out == f"3.0 {level == 'multiple'}\n" * 3

@@ -113,9 +113,9 @@ def traffic(ranks, tensors, size):
         optimizer, transport = sp.optim.AdamW(params), sp.world().transport
         for p in params:
             p.grad = np.ones(size, np.float32)
-        notes = transport.notes
+        notes = sum(transport.notes)
         optimizer.step()
-        return transport.messages, transport.bytes_sent, transport.notes - notes
+        return sum(transport.messages), sum(transport.data_bytes), sum(transport.notes) - notes
 
     return sp.simulate(work, ranks=ranks)[-1]
 

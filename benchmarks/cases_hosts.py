@@ -1,0 +1,48 @@
+"""Across two hosts with a limited link. A suite is named for the link's Gbit/s and the ranks on each host."""
+
+import math
+
+import cases_steps
+import cases_torch
+import cases_training
+from timing import case
+
+SHAPES = [(1024, 1024), (1024,)] * 6
+SIZE, TRANSFORMER = 4 * sum(map(math.prod, SHAPES)), 4 * 18_914_304
+
+
+def step():
+    return cases_steps.step(SHAPES) | {"`Allreduce` alone": cases_steps.gradient_mean(SHAPES)["mpi4py"]}
+
+
+for _rate in (1, 2.5):
+    for _ranks in (1, 2, 3, 4):
+        _suite, _where = f"link-{_rate}-{_ranks}", f"{_ranks} on each, {_rate} Gbit/s"
+        _has_target = (_rate, _ranks) == (1, 4)
+        case(
+            f"AdamW step, {_where}",
+            _suite,
+            {"Gloo + fused": 1.5, "bytes": 1.05} if _has_target else {},
+            step,
+            size=SIZE,
+        )
+    _suite, _where, _has_target = f"link-{_rate}-1", f"512 tokens, {_rate} Gbit/s", _rate == 1
+    case(
+        f"replicated transformer, {_where}",
+        _suite,
+        {"DDP": 1} if _has_target else {},
+        cases_training.whole_step,
+        512,
+        size=TRANSFORMER,
+    )
+    case(
+        f"sharded transformer, {_where}",
+        _suite,
+        {"FSDP2": 2.2} if _has_target else {},
+        cases_torch.sharded,
+        True,
+        512,
+        size=TRANSFORMER,
+    )
+case("the same, units kept whole, 1 Gbit/s", "link-1-1", {}, cases_torch.sharded, False, 512, size=TRANSFORMER)
+case("broadcast, 4 on each, 1 Gbit/s", "link-1-4", {}, cases_steps.broadcast, SHAPES, size=SIZE)

@@ -1,0 +1,166 @@
+"""Sums that begin during the last backward pass of a step, for replicas on several hosts.
+
+They are a bet: a copy of each gradient leaves as soon as it is made, and the gradient itself stays as it is. The step
+uses a sum only if no rank's gradient has changed since, and else makes it again. The bits are the same either way.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from shardparam.base.dtypes import float64
+from shardparam.comm.communicator import Communicator
+from shardparam.comm.exchange import Exchange, Sum
+from shardparam.comm.lanes import Job, Lane, Purpose, Work
+from shardparam.comm.plan import Plan
+from shardparam.gradients.buckets import Weighing
+from shardparam.gradients.gradient import Gradient, Parts
+from shardparam.kernels.table import Expected, Table
+from shardparam.layout.layout import Layout
+from shardparam.slices.comparison import hash_of
+
+_BATCH_BYTES = 4 << 20  # the last batch cannot overlap anything, and each leaves the link idle for a moment
+_CALL = "the sums of the gradients that left during backward"
+
+
+class _Batch(NamedTuple):
+    """Gradients that leave together."""
+
+    gradients: list[Gradient]
+    weighing: Weighing
+    plan: Plan
+    shares: list[np.ndarray]
+    out: np.ndarray  # the addresses of this rank's segments of those
+
+
+class Order:
+    """The batches for gradients that are expected in this order."""
+
+    def __init__(self, world: Communicator, gradients: list[Gradient]) -> None:
+        self.gradients, self.batches = gradients, list[_Batch]()
+        filling: dict[tuple[Weighing, np.dtype], tuple[list[Gradient], int]] = {}
+        for gradient in gradients:
+            slice, weighing = gradient.slice, Weighing.of(gradient.slice)
+            # Its largest slice counts, so that all ranks close their batches alike.
+            members, size = filling.pop(key := (weighing, slice.dtype), ([], 0))
+            members.append(gradient)
+            filling[key] = members, size + int(np.prod(slice.placement.slice_shape(0))) * slice.dtype.itemsize
+            if filling[key][1] >= _BATCH_BYTES:
+                self._close(world, weighing, filling.pop(key)[0])
+        for (weighing, _), (members, _) in filling.items():
+            self._close(world, weighing, members)
+        self.shares = {g: share for batch in self.batches for g, share in zip(batch.gradients, batch.shares)}
+
+    def _close(self, world: Communicator, weighing: Weighing, members: list[Gradient]) -> None:
+        edges = [gradient.slice.placement.share_edges(world.rank) for gradient in members]
+        plan = Plan(world.among(weighing.ranks), members[0].slice.dtype, edges)
+        self.batches.append(_Batch(members, weighing, plan, *plan.new_shares(plan.dtype)))
+
+
+def is_worth_sending(gradient: Gradient) -> bool:
+    """The same on every rank."""
+    placement, hosts = gradient.slice.placement, gradient.slice.world.transport.hosts
+    return not (placement.layerwise or gradient.frozen) and _spans_hosts(placement.grid, hosts)
+
+
+@functools.lru_cache(maxsize=256)
+def _spans_hosts(grid: Layout, hosts: tuple[int, ...]) -> bool:
+    return any(hosts[rank] != hosts[grid.replicas(rank)[0]] for rank in range(len(hosts)))
+
+
+def _term(gradient: Gradient, samples: float) -> np.ndarray | Parts | None:
+    """The array that a step would add for this rank, `None` for zeros, or the parts if it is neither."""
+    offer = gradient.offer()
+    if isinstance(offer, np.ndarray):
+        return offer if samples else None
+    return None if offer is not None and all(part is None for part in offer) else offer or Parts()
+
+
+class EarlySums:
+    """For one loop. Once the ranks have agreed on an order, each is bound to send all its batches, come what may."""
+
+    def __init__(self, world: Communicator, gradients: list[Gradient], order: Order) -> None:
+        self._world, self._gradients, self.order = world, gradients, order
+        self._lane, self._unsent = world.transport.lanes[Purpose.EARLY_SUMS], deque(order.batches)
+        self.seen: dict[int, None] = {}  # the gradients that a library has made in the last pass, in their order
+        self._copies: dict[Gradient, np.ndarray] = {}
+        self._digests: dict[Gradient, int | None] = {}  # of what has left, or `None` for zeros
+        self._unhook: list[Callable[[], object]] = []
+        self._weights: np.ndarray | None = None  # by rank, once the first job is done
+        self._last: Job | None = None
+        world.transport.promises.add(self.abandon)
+
+    def watch(self, samples: float, preview: Callable[[int, np.ndarray], np.ndarray]) -> None:
+        """At the start of the last pass. `preview` gives a copy of what a gradient will be after the loop."""
+        self._send_weight(samples)
+        for i, gradient in enumerate(self._gradients):
+            hook = functools.partial(self._on_gradient, i, preview)
+            if is_worth_sending(gradient) and (unhook := gradient.when_made(hook)):
+                self._unhook.append(unhook)
+
+    def _on_gradient(self, i: int, preview: Callable[[int, np.ndarray], np.ndarray]) -> None:
+        gradient = self._gradients[i]
+        if isinstance(term := gradient.offer(), np.ndarray):
+            self.seen[i] = None
+            if gradient in self.order.shares and gradient not in self._digests:
+                self._copies[gradient] = preview(i, term)
+                while self._unsent and all(member in self._copies for member in self._unsent[0].gradients):
+                    self._send_next()
+
+    def _send_weight(self, samples: float) -> None:
+        world = self._world
+        if self._weights is None and self._unsent:
+            self._weights = np.where(np.arange(world.size) == world.rank, samples, 0.0)
+            plan, table = Plan(world, float64, [range(world.size + 1)]), Table.of([self._weights.copy(), self._weights])
+            total = Sum(table.at[:1], plan.mine(table.at[1:]), plan.nowhere, np.ones(world.size), 1.0)
+            Exchange(plan, total, distribute=table.at[1:]).start(Purpose.EARLY_SUMS, _CALL, table)
+
+    def _send_next(self) -> None:
+        with self._world.operation:
+            batch, arrays = self._unsent[0], []
+            for gradient in batch.gradients:
+                copy = self._copies.pop(gradient, None)
+                self._digests[gradient] = None if copy is None else hash_of(copy)
+                arrays.append(np.zeros(gradient.slice.shape, batch.plan.dtype) if copy is None else copy)
+            table = Table(arrays, Expected([batch.plan.dtype] * len(arrays), batch.plan.edges[:, -1].tolist()))
+            self._last = self._lane.start(_CALL, self._work(batch, table, self._lane), None)
+            self._unsent.popleft()
+
+    def _work(self, batch: _Batch, table: Table, lane: Lane) -> Work:
+        total = Sum(table.at, batch.out, batch.plan.nowhere, *batch.weighing.factors(True, self._weights))
+        yield from Exchange(batch.plan, total).work(lane)
+
+    def finish(self, samples: float) -> None:
+        """After the loop: send what is left, as it now is."""
+        self._send_weight(samples)
+        while self._unsent:
+            for gradient in self._unsent[0].gradients:
+                self._copies.pop(gradient, None)
+                if isinstance(term := _term(gradient, samples), np.ndarray):
+                    self._copies[gradient] = term.copy()
+            self._send_next()
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Send zeros for what is left."""
+        self._world.transport.promises.discard(self.abandon)
+        while self._unhook:
+            self._unhook.pop()()
+        if not self._world.transport.failure:
+            self._send_weight(0.0)
+            while self._unsent:
+                self._send_next()
+
+    def unchanged(self, samples: float) -> set[Gradient]:
+        """The gradients that are what has left."""
+        terms = ((gradient, _term(gradient, samples), sent) for gradient, sent in self._digests.items())
+        return {g for g, term, sent in terms if (hash_of(term) if isinstance(term, np.ndarray) else term) == sent}
+
+    def shares(self, gradients: list[Gradient]) -> list[np.ndarray]:
+        """Once all ranks have finished their loops: this rank's shares of some sums."""
+        assert self._last
+        self._last.wait()
+        return [self.order.shares[gradient] for gradient in gradients]

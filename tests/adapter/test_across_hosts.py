@@ -1,0 +1,99 @@
+"""Modules whose ranks lie on several hosts: overlapped traffic, and `exact=True`."""
+
+import pytest
+from expect import finish_background, same_bits
+from torch_models import PLANS, assert_trains_as_one_process, batch_for, build, loss_of, torch
+
+import shardparam as sp
+
+
+def same_as(found, expected):
+    for a, b in zip(found, expected, strict=True):
+        same_bits(a, b)
+
+
+@pytest.mark.ranks(4, ranks_per_host=2)
+@pytest.mark.parametrize("name", ["plain", "checkpointed", "reentrant"])
+@pytest.mark.parametrize("options", [{}, {"shard": "dp"}, {"shard": "dp", "regather": False}], ids=str)
+def test_a_model_trains_as_one_process(name, options):
+    assert_trains_as_one_process(name, sp.world(), **options)
+
+
+@pytest.mark.ranks(4, ranks_per_host=2)
+def test_tensor_parallelism_goes_on_beside_the_background():
+    mesh = sp.Mesh(dp=2, tp=2)
+    assert_trains_as_one_process("plain", mesh["dp"], mesh=mesh, shard="dp", tensor_parallel="tp", plan=PLANS["plain"])
+
+
+def meddle(dtype):
+    """Steps in which what has left early is no longer the gradient, on some ranks."""
+    model, rank = build("plain", dtype), sp.world().rank
+    params = sp.from_torch(model)
+    optimizer, last = sp.optim.AdamW(params, 0.01, grad_clip=sp.ClipGradByGlobalNorm(0.1)), list(model.parameters())[-1]
+    for step in range(12):
+        counts = [(1, 2, 0), (3, 1, 1), (1, 1, 1)][step % 3]
+        for batch in optimizer.accumulate(batch_for("plain", step + rank).split(2)[: counts[rank]], weight=len):
+            loss_of(model, batch).backward()
+            if (step, rank) == (4, 1):
+                loss_of(model, batch.flip(1)).backward()
+            if (step, rank) == (5, 0) and last.grad is not None:
+                last.grad.data.mul_(3)
+            if (step, rank) == (8, 2):
+                break
+        if step == 6:
+            params.scale_grads(0.5)
+        if step == 7:
+            params.all_reduce_grads()
+        if step == 8:
+            with pytest.raises(RuntimeError, match="has not run to its end on rank 2"):
+                optimizer.step()
+            optimizer.zero_grad()
+        else:
+            optimizer.step()
+    return [p.data for p in params]
+
+
+@pytest.mark.ranks(3, ranks_per_host=2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gradients_that_left_early_give_the_bits_of_one_host(dtype):
+    same_as(meddle(dtype), sp.simulate(meddle, dtype, ranks=3)[0])
+
+
+@pytest.mark.ranks(2, ranks_per_host=1)
+@pytest.mark.parametrize("passes", [1, 2])
+def test_gradients_leave_during_the_last_backward_and_not_again(passes):
+    world, model = sp.world(), torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, bias=False) for _ in range(3)))
+    optimizer = sp.optim.SGD(sp.from_torch(model), 0.1)
+    for _ in range(2):
+        start = world.traffic().between_hosts
+        for x in optimizer.accumulate(torch.randn(passes, 1024)):
+            model(x).sum().backward()
+            finish_background()
+            early = world.traffic().between_hosts - start
+        optimizer.step()
+    assert (early, world.traffic().between_hosts - start) == pytest.approx((6 << 20, 12 << 20), rel=0.01)
+
+
+def train_exactly(options):
+    model, world = build("llama", torch.float32), sp.world()
+    params = sp.from_torch(model, **options)
+    optimizer, norms = sp.optim.AdamW(params, 0.01, grad_clip=sp.ClipGradByGlobalNorm(0.1)), []
+    for step in range(3):
+        numbers = range(5 + -5 % world.size)[world.rank :: world.size]
+        for k in optimizer.accumulate(numbers, weight=lambda k: (k + 1) * (k < 5), exact=True):
+            loss_of(model, batch_for("llama", step)[: min(k, 4) + 1]).backward()
+        optimizer.step()
+        norms.append(optimizer.grad_norm)
+    return [norms, *(p.gather() for p in params)]
+
+
+@pytest.mark.ranks(3, 4, ranks_per_host=2)
+@pytest.mark.parametrize("options", [{}, {"shard": "dp"}], ids=str)
+def test_exact_training_has_the_bits_of_one_rank(options):
+    same_as(train_exactly(options), sp.simulate(train_exactly, {}, ranks=1)[0])
+
+
+def test_exact_refuses_running_statistics():
+    optimizer = sp.optim.SGD(sp.from_torch(torch.nn.Sequential(torch.nn.BatchNorm1d(3))), 0.1)
+    with pytest.raises(ValueError, match="'0' keeps or shares batch statistics"):
+        optimizer.accumulate([0], exact=True)

@@ -84,9 +84,13 @@ def _file_of_nans() -> int:
 
 
 class Reservation:
-    """Bytes that keep their address, while their pages come and go."""
+    """Bytes that keep their address, while their pages come and go.
 
-    def __init__(self, nbytes: int) -> None:
+    Those that have the same `spare` list hand their pages on to each other there, which saves the system clearing them.
+    """
+
+    def __init__(self, nbytes: int, spare: "list[Reservation]") -> None:
+        self._spare = spare
         self._size = max(1, -(-nbytes // pages.PAGE)) * pages.PAGE
         self._at, self._is_released = _map_huge(self._size), False
         self.array = np.asarray(pages.Pages(self._at, self._size))
@@ -96,13 +100,22 @@ class Reservation:
 
     def release(self) -> None:
         """Give the pages back. The bytes then read as NaN, so that no use of them can pass for right."""
+        if not self._spare or self._spare[0].array.size != self._size:
+            self._spare[:] = [Reservation(self._size, [])]
+        self._spare[0].take_pages(self._at)
         for start in range(0, self._size, _NAN_BYTES):
             pages.map_pages(min(_NAN_BYTES, self._size - start), _file_of_nans(), over=self._at + start)
         self._is_released = True
 
+    def take_pages(self, source: int) -> bool:
+        is_moved = pages.move(source, self._at, self._size)
+        self._is_released &= not is_moved
+        return is_moved
+
     def renew(self) -> None:
         """Before the bytes are written again."""
-        if self._is_released:
+        spare = self._spare[0].array if self._spare else self.array[:0]
+        if self._is_released and not (spare.size == self._size and self.take_pages(spare.ctypes.data)):
             pages.map_pages(self._size, over=self._at)
             pages.advise(self._at, self._size, pages.HUGE)
             self._is_released = False

@@ -18,6 +18,7 @@ _libc.mmap.argtypes, _libc.mmap.restype = (*_REGION, *[ctypes.c_int] * 3, ctypes
 _libc.munmap.argtypes, _libc.madvise.argtypes = _REGION, (*_REGION, ctypes.c_int)
 _libc.memcmp.argtypes = (ctypes.c_void_p, *_REGION)
 _FIXED = 0x10  # MAP_FIXED
+_MOVE_ONLY = 7  # MREMAP_MAYMOVE, MREMAP_FIXED and MREMAP_DONTUNMAP
 
 
 def map_pages(size: int, descriptor: int | None = None, over: int | None = None) -> int:
@@ -37,6 +38,15 @@ def map_pages(size: int, descriptor: int | None = None, over: int | None = None)
     if at == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return at
+
+
+def move(source: int, target: int, size: int) -> bool:
+    """Give one mapping's pages to another address, and leave zeros. Returns whether the system could: Linux 5.7 on."""
+    if not hasattr(_libc, "mremap"):
+        return False
+    _libc.mremap.argtypes = (*_REGION, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
+    _libc.mremap.restype = ctypes.c_ssize_t
+    return _libc.mremap(source, size, size, _MOVE_ONLY, target) == target
 
 
 def unmap(at: int, size: int) -> None:

@@ -20,7 +20,7 @@ from shardparam.gradients.gradient import Gradient, Mark, Parts, two_axes
 from shardparam.gradients.samples import Samples, check_weight
 
 if TYPE_CHECKING:
-    from shardparam.gradients.early import EarlySums, Order
+    from shardparam.gradients.early import EarlySums, Forecast, Order
     from shardparam.gradients.exact import ExactSums
     from shardparam.gradients.means import Means
 
@@ -45,12 +45,13 @@ class _Start(NamedTuple):
     fault: Exception | None
     order: list[int]  # in which a library made the gradients last time
     is_free: bool  # none is bound to send another loop's gradients
+    has_forecast: bool
     overs: list[tuple[int, ...]]  # for an exact loop, by rank
 
     def combine(self, other: "_Start") -> "_Start":
         return _Start(
             self.fault or other.fault, self.order or other.order, self.is_free and other.is_free,
-            self.overs + other.overs,
+            self.has_forecast and other.has_forecast, self.overs + other.overs,
         )  # fmt: skip
 
 
@@ -84,7 +85,8 @@ def samples_of(home: Ambient, gradients: list[Gradient], mean: bool, weight: flo
 
 
 class Accumulator:
-    def __init__(self, world: Communicator, gradients: list[Gradient]) -> None:
+    def __init__(self, world: Communicator, gradients: list[Gradient], kinds: dict[Gradient, int]) -> None:
+        self._kinds = kinds
         self._world, self._home, self._stage = world, world.transport.home, _Stage.IDLE
         self.gradients, self._listed = dict.fromkeys(gradients), gradients
         self._means: tuple[Means, Means] | None = None  # of the local and scattered parts, once a loop needs them
@@ -109,8 +111,9 @@ class Accumulator:
         return self._stage in (_Stage.RUNNING, _Stage.BROKEN)
 
     def begin(
-        self, batches: Iterable[Batch], weight: Callable[[Batch], Any] | None, exact: bool, over: Any, details: Details
-    ) -> Iterator[Batch]:
+        self, batches: Iterable[Batch], weight: Callable[[Batch], Any] | None, exact: bool, over: Any, details: Details,
+        forecast: "Forecast | None",
+    ) -> Iterator[Batch]:  # fmt: skip
         """Collective over the world: start a loop."""
         transport = self._world.transport
         if over is not None and not (isinstance(over, Communicator) and over.transport is transport):
@@ -130,7 +133,7 @@ class Accumulator:
             )
         self._leave_setting()
         overs = [(over or self._world).ranks] if check_flag(exact, "exact") else []
-        mine = _Start(fault, self._seen, not transport.promises, overs)
+        mine = _Start(fault, self._seen, not transport.promises, forecast is not None, overs)
         start: _Start = self._world.agree(f"accumulate({'exact=True' * exact})", mine, _Start.combine, details)
         if start.fault:
             raise start.fault
@@ -142,18 +145,18 @@ class Accumulator:
 
             self.exact = ExactSums(self._world, start.overs, self._listed, details)
         elif self._world.overlaps and start.is_free:
-            self._expect(start.order)
+            self._expect(start.order, forecast if start.has_forecast else None)
         self._stage, self._loop = _Stage.RUNNING, object()
         _BUSY.setdefault(self._home, weakref.WeakSet()).add(self)
         return self._passes(items, weight, self._loop)
 
-    def _expect(self, order: list[int]) -> None:
+    def _expect(self, order: list[int], forecast: "Forecast | None") -> None:
         from shardparam.gradients.early import EarlySums, Order
 
         gradients = [self._listed[i] for i in order]
         if self._order is None or self._order.gradients != gradients:
-            self._order = Order(self._world, gradients)
-        self.early = EarlySums(self._world, self._listed, self._order)
+            self._order = Order(self._world, gradients, self._kinds)
+        self.early = EarlySums(self._world, self._listed, self._order, forecast)
 
     def _passes(self, items: Iterator[Batch], weight: Callable[[Batch], Any] | None, loop: object) -> Iterator[Batch]:
         others = [(other, g) for other in _ALL[self._home] for g in other.gradients if g not in self.gradients]

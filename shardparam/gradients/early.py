@@ -2,19 +2,21 @@
 
 They are a bet: a copy of each gradient leaves as soon as it is made, and the gradient itself stays as it is. The step
 uses a sum only if no rank's gradient has changed since, and else makes it again. The bits are the same either way.
+With a `Forecast`, the values that the step is expected to give travel back early too, on the same terms.
 """
 
 import functools
-from collections import deque
+import math
+from collections import Counter, deque
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
+from shardparam.base import allocation
 from shardparam.base.dtypes import float64
 from shardparam.comm.communicator import Communicator
-from shardparam.comm.exchange import Exchange, Sum
-from shardparam.comm.lanes import Job, Lane, Purpose, Work
+from shardparam.comm.exchange import Exchange, Sum, Visit
+from shardparam.comm.lanes import Job, Purpose, Work
 from shardparam.comm.plan import Plan
 from shardparam.gradients.buckets import Weighing
 from shardparam.gradients.gradient import Gradient, Parts
@@ -26,38 +28,41 @@ _BATCH_BYTES = 4 << 20  # the last batch cannot overlap anything, and each leave
 _CALL = "the sums of the gradients that left during backward"
 
 
-class _Batch(NamedTuple):
+# Given some gradients, their plan, and by segment where their sums lie and the values should go: how to make those.
+Forecast = Callable[[list[Gradient], Plan, np.ndarray, np.ndarray], Visit]
+
+
+class _Batch:
     """Gradients that leave together."""
 
-    gradients: list[Gradient]
-    weighing: Weighing
-    plan: Plan
-    shares: list[np.ndarray]
-    out: np.ndarray  # the addresses of this rank's segments of those
+    def __init__(self, world: Communicator, weighing: Weighing, gradients: list[Gradient]) -> None:
+        self.gradients, self.weighing = gradients, weighing
+        edges = [gradient.slice.placement.share_edges(world.rank) for gradient in gradients]
+        self.plan = Plan(world.among(weighing.ranks), gradients[0].slice.dtype, edges)
+        self.shares, self.out = self.plan.new_shares(self.plan.dtype)
+
+    @functools.cached_property
+    def values(self) -> Table:
+        """Room for a forecast."""
+        return Table.of([allocation.zeros(g.slice.shape, self.plan.dtype) for g in self.gradients], written=True)
 
 
 class Order:
-    """The batches for gradients that are expected in this order."""
+    """The batches for gradients that are expected in this order. Those of different `kinds` stay apart."""
 
-    def __init__(self, world: Communicator, gradients: list[Gradient]) -> None:
+    def __init__(self, world: Communicator, gradients: list[Gradient], kinds: dict[Gradient, int]) -> None:
         self.gradients, self.batches = gradients, list[_Batch]()
-        filling: dict[tuple[Weighing, np.dtype], tuple[list[Gradient], int]] = {}
+        filling: dict[tuple[Weighing, np.dtype, int], list[Gradient]] = {}
+        sizes: Counter[object] = Counter()
         for gradient in gradients:
-            slice, weighing = gradient.slice, Weighing.of(gradient.slice)
-            # Its largest slice counts, so that all ranks close their batches alike.
-            members, size = filling.pop(key := (weighing, slice.dtype), ([], 0))
-            members.append(gradient)
-            filling[key] = members, size + int(np.prod(slice.placement.slice_shape(0))) * slice.dtype.itemsize
-            if filling[key][1] >= _BATCH_BYTES:
-                self._close(world, weighing, filling.pop(key)[0])
-        for (weighing, _), (members, _) in filling.items():
-            self._close(world, weighing, members)
-        self.shares = {g: share for batch in self.batches for g, share in zip(batch.gradients, batch.shares)}
-
-    def _close(self, world: Communicator, weighing: Weighing, members: list[Gradient]) -> None:
-        edges = [gradient.slice.placement.share_edges(world.rank) for gradient in members]
-        plan = Plan(world.among(weighing.ranks), members[0].slice.dtype, edges)
-        self.batches.append(_Batch(members, weighing, plan, *plan.new_shares(plan.dtype)))
+            slice = gradient.slice
+            filling.setdefault(key := (Weighing.of(slice), slice.dtype, kinds[gradient]), []).append(gradient)
+            sizes[key] += math.prod(slice.shape) * slice.dtype.itemsize
+            if sizes[key] >= _BATCH_BYTES:
+                self.batches.append(_Batch(world, key[0], filling.pop(key)))
+                del sizes[key]
+        self.batches += [_Batch(world, key[0], members) for key, members in filling.items()]
+        self.places = {gradient: (batch, k) for batch in self.batches for k, gradient in enumerate(batch.gradients)}
 
 
 def is_worth_sending(gradient: Gradient) -> bool:
@@ -82,8 +87,8 @@ def _term(gradient: Gradient, samples: float) -> np.ndarray | Parts | None:
 class EarlySums:
     """For one loop. Once the ranks have agreed on an order, each is bound to send all its batches, come what may."""
 
-    def __init__(self, world: Communicator, gradients: list[Gradient], order: Order) -> None:
-        self._world, self._gradients, self.order = world, gradients, order
+    def __init__(self, world: Communicator, gradients: list[Gradient], order: Order, forecast: Forecast | None) -> None:
+        self._world, self._gradients, self._order, self._forecast = world, gradients, order, forecast
         self._lane, self._unsent = world.transport.lanes[Purpose.EARLY_SUMS], deque(order.batches)
         self.seen: dict[int, None] = {}  # the gradients that a library has made in the last pass, in their order
         self._copies: dict[Gradient, np.ndarray] = {}
@@ -105,7 +110,7 @@ class EarlySums:
         gradient = self._gradients[i]
         if isinstance(term := gradient.offer(), np.ndarray):
             self.seen[i] = None
-            if gradient in self.order.shares and gradient not in self._digests:
+            if gradient in self._order.places and gradient not in self._digests:
                 self._copies[gradient] = preview(i, term)
                 while self._unsent and all(member in self._copies for member in self._unsent[0].gradients):
                     self._send_next()
@@ -126,12 +131,15 @@ class EarlySums:
                 self._digests[gradient] = None if copy is None else hash_of(copy)
                 arrays.append(np.zeros(gradient.slice.shape, batch.plan.dtype) if copy is None else copy)
             table = Table(arrays, Expected([batch.plan.dtype] * len(arrays), batch.plan.edges[:, -1].tolist()))
-            self._last = self._lane.start(_CALL, self._work(batch, table, self._lane), None)
+            visit = None
+            if self._forecast:
+                visit = self._forecast(batch.gradients, batch.plan, batch.out, batch.plan.mine(batch.values.at))
+            self._last = self._lane.start(_CALL, self._work(batch, table, visit), None)
             self._unsent.popleft()
 
-    def _work(self, batch: _Batch, table: Table, lane: Lane) -> Work:
+    def _work(self, batch: _Batch, table: Table, visit: Visit | None) -> Work:
         total = Sum(table.at, batch.out, batch.plan.nowhere, *batch.weighing.factors(True, self._weights))
-        yield from Exchange(batch.plan, total).work(lane)
+        yield from Exchange(batch.plan, total, visit, batch.values.at if visit else None).work(self._lane)
 
     def finish(self, samples: float) -> None:
         """After the loop: send what is left, as it now is."""
@@ -159,8 +167,10 @@ class EarlySums:
         terms = ((gradient, _term(gradient, samples), sent) for gradient, sent in self._digests.items())
         return {g for g, term, sent in terms if (hash_of(term) if isinstance(term, np.ndarray) else term) == sent}
 
-    def shares(self, gradients: list[Gradient]) -> list[np.ndarray]:
-        """Once all ranks have finished their loops: this rank's shares of some sums."""
+    def results(self, gradients: list[Gradient]) -> tuple[list[np.ndarray], list[np.ndarray] | None]:
+        """Once all ranks have finished their loops: this rank's shares of some sums, and any forecast of the values."""
         assert self._last
         self._last.wait()
-        return [self.order.shares[gradient] for gradient in gradients]
+        places = [self._order.places[gradient] for gradient in gradients]
+        values = [batch.values.arrays[k] for batch, k in places] if self._forecast else None
+        return [batch.shares[k] for batch, k in places], values

@@ -100,6 +100,18 @@ def update(
 
 
 @Kernel
+def divert(like: Any, first: int, last: int, segments: np.ndarray, values: np.ndarray, room: int) -> None:
+    """Point the segments at copies, for an update that changes nothing: of the data at `values`, the rest in `room`."""
+    for s in range(first, last):
+        copy_bytes(values[s], segments[s, c.DATA], segments[s, c.COUNT] * width(like))
+        segments[s, c.DATA], size = values[s], segments[s, c.COUNT] * max(4, width(like))
+        for column in range(c.MASTER, c.STATE + 2):
+            if segments[s, column]:
+                copy_bytes(room, segments[s, column], size)
+                segments[s, column], room = room, room + size
+
+
+@Kernel
 def stage(
     like: Any, first: int, last: int, segments: np.ndarray, gradients: np.ndarray, settings: np.ndarray,
     data_at: int, grad_at: int,

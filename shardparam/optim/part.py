@@ -23,6 +23,7 @@ from shardparam.parameters.variable import Variable
 from shardparam.slices.interim import Interim, Use
 
 if TYPE_CHECKING:
+    from shardparam.gradients.early import Forecast
     from shardparam.optim.pipeline import Pipeline
 
 
@@ -98,6 +99,10 @@ class Part:
         self.members.begin("start a loop over accumulate for", Use.UPDATE)
         if self._planned_at != self.members.changes.places:
             self.state.check_placements()
+
+    def forecast(self) -> "Forecast | None":
+        is_planned = self._planned_at == self.members.changes.places and isinstance(self.rule, FusedRule)
+        return self._pipeline.forecast(self.rate.at(self.steps)) if is_planned else None
 
     def prepare(self, clip: Clip | None) -> "Pipeline":
         """Check that a step can be made, and bring its plans and settings up to date. `clip` is the last default."""

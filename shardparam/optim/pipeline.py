@@ -4,8 +4,12 @@ import weakref
 
 import numpy as np
 
+from shardparam.base.addresses import address
+from shardparam.base.dtypes import widened
+from shardparam.comm.exchange import Visit
 from shardparam.comm.group import Details
-from shardparam.gradients.early import EarlySums
+from shardparam.comm.plan import Plan
+from shardparam.gradients.early import EarlySums, Forecast
 from shardparam.gradients.gradient import Gradient
 from shardparam.gradients.reduction import Reducer, Schedule, Sums
 from shardparam.gradients.samples import Samples
@@ -34,7 +38,26 @@ class Pipeline:
         )
         self._counters: weakref.WeakKeyDictionary[Schedule, tuple[np.ndarray, Table]] = weakref.WeakKeyDictionary()
         self._sums: Sums | None = None
+        self._numbers = {p.gradient: i for i, p in enumerate(state.parameters)}
         self._shares: list[Shares] = []
+
+    def forecast(self, rate: float) -> Forecast | None:
+        """Before a step of a fused rule, unless a norm clipped the last one: that takes all the sums to know."""
+        assert isinstance(self._rule, FusedRule)
+        settings, arguments = self.settings.rows.copy(), self._rule.kernel_arguments()
+        settings[:, c.STEP] += 1
+
+        def visitor(gradients: list[Gradient], plan: Plan, sums: np.ndarray, values: np.ndarray) -> Visit:
+            segments = self._sharer.locations.task(plan, np.array([self._numbers[g] for g in gradients])).segments
+
+            def visit(first: int, last: int) -> None:
+                room = np.empty(3 * int(plan.counts[first:last].sum()), widened(plan.dtype))
+                kernels.divert(plan.dtype, first, last, segments, values, address(room))
+                kernels.update(plan.dtype, first, last, segments, sums, settings, rate, *arguments)
+
+            return visit
+
+        return visitor if (settings[:, c.SCALE] == 1).all() else None
 
     def begin(self, gradients: list[Gradient], call: str, details: Details, samples: Samples, steps: int) -> bool:
         """Collective over the world: agree on the gradients. Returns false if no rank had any samples."""

@@ -1,12 +1,15 @@
 """`Shares`: this rank's shares of some gradients in one step, which may still have to be summed."""
 
+import ctypes
 import math
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 
+from shardparam.base import pages
 from shardparam.base.addresses import address
 from shardparam.comm.exchange import Exchange, Visit
 from shardparam.comm.plan import Plan
@@ -35,13 +38,16 @@ class Shares:
         self._gradients: np.ndarray | None = None  # where each segment's sum lies
         self._arrays: list[np.ndarray] = []  # by tensor
         self._are_whole = False
+        self._forecast: Table | None = None
 
     def given_whole(self, arrays: list[np.ndarray], at: np.ndarray) -> Self:
         """Each tensor's whole sum lies `at` its place in these arrays."""
         self._arrays, self._gradients, self._are_whole = arrays, self.task.plan.mine(at), True
         return self
 
-    def given(self, shares: list[np.ndarray]) -> Self:
+    def given(self, shares: list[np.ndarray], forecast: list[np.ndarray] | None) -> Self:
+        """A `forecast` holds each tensor's values after the step, as their owners expected them."""
+        self._forecast = Table.of(forecast) if forecast else None
         self._arrays, self._gradients = shares, self.task.plan.mine_in_shares(Table.of(shares).at)
         return self
 
@@ -79,8 +85,23 @@ class Shares:
         assert self._gradients is not None
         if on_threads and plan.group.size == 1:
             self.task.everywhere(visitor(self._gradients))
+        elif self._forecast:
+            self.task.everywhere(visitor(self._gradients))
+            self._distribute_unless_foreseen(self._forecast)
         else:
             Exchange(plan, None, visitor(self._gradients), self.task.data).finish()
+
+    def _distribute_unless_foreseen(self, forecast: Table) -> None:
+        plan, data = self.task.plan, self.task.data.tolist()
+        edges = plan.edges[:, [plan.group.rank, plan.group.rank + 1, -1]] * plan.dtype.itemsize
+        tensors = list(zip(data, forecast.at.tolist(), edges.tolist()))
+        is_right = all(pages.are_equal(at + a, other + a, b - a) for at, other, (a, b, _) in tensors)
+        if not plan.group.agree("the check of the values that left early", is_right, operator.and_):
+            Exchange(plan, distribute=self.task.data).finish()
+            return
+        for at, other, (start, stop, end) in tensors:
+            ctypes.memmove(at, other, start)
+            ctypes.memmove(at + stop, other + stop, end - stop)
 
 
 class Sharer:
@@ -103,7 +124,7 @@ class Sharer:
         if (task := self._tasks.get(bucket)) is None:
             task = self._tasks[bucket] = self.locations.task(bucket.plan, np.array(bucket.indices))
         if bucket.is_early and early:
-            return Shares(task).given(early.shares([self._gradients[i] for i in bucket.indices]))
+            return Shares(task).given(*early.results([self._gradients[i] for i in bucket.indices]))
         terms.stay_clear_of(written)
         return Shares(task).given_whole(terms.table.arrays, terms.table.at) if terms.is_the_sum else Shares(task, terms)
 

@@ -20,6 +20,7 @@ from shardparam.slices.interim import Use, torn_by
 from shardparam.slices.link import note_written
 
 if TYPE_CHECKING:
+    from shardparam.gradients.early import Forecast
     from shardparam.optim.pipeline import Pipeline
 
 Batch = TypeVar("Batch")
@@ -33,7 +34,8 @@ class Stepper:
         params.members.begin("make an optimizer for", Use.READ)
         self.grad_norm: float | None = None
         self._gradients = [p.gradient for p in params.members.parameters]
-        self._accumulator = Accumulator(self._world, self._gradients)
+        self._part_numbers = {gradient: k for k, part in enumerate(parts) for gradient in part.gradients}
+        self._accumulator = Accumulator(self._world, self._gradients, self._part_numbers)
         self._slices = [slice for part in parts for slice in part.state.slices]
         self._has_python_rules = not all(isinstance(part.rule, FusedRule) for part in parts)
         self._pipelines: list[Pipeline] = []
@@ -100,7 +102,15 @@ class Stepper:
             self._check_not_a_part()
             for part in self.parts:
                 part.check_loop()
-            return self._accumulator.begin(batches, weight, exact, over, self.params.members.details)
+            details, forecast = self.params.members.details, self._forecast() if self._world.overlaps else None
+            return self._accumulator.begin(batches, weight, exact, over, details, forecast)
+
+    def _forecast(self) -> "Forecast | None":
+        """If the next step will probably be like the last, and a kernel can rehearse it."""
+        by_part = [part.forecast() for part in self.parts]
+        if not all(by_part):
+            return None
+        return lambda gradients, *places: by_part[self._part_numbers[gradients[0]]](gradients, *places)  # type: ignore[misc]
 
     def step(self, weight: float | None = None) -> None:
         """Collective over the world: average the gradients over replicas, clip, regularize, update, and clear them.

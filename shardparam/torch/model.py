@@ -128,7 +128,8 @@ def _shard(link: ModuleLink, members: list[Variable], axis: str, chosen: list[An
         if isinstance(member, Parameter) and (tie := link.ties[member.slice]).is_sharded:
             weights[owners[id(tie.tensor)]][member] = tie.tensor
     names = {module: repr(name) if name else "the root module" for name, module in link.module.named_modules()}
-    units = {module: Unit(names[module], axis, its) for module, its in weights.items()}
+    spare: list[Any] = []
+    units = {module: Unit(names[module], axis, its, spare) for module, its in weights.items()}
     by_slice = {p.slice: units[module] for module, its in weights.items() for p in its}
     with ignoring_subclasses():
         for slice in by_slice:

@@ -23,11 +23,11 @@ _ALIGNMENT = 64
 class _FetcherInPlace(Fetcher):
     """Its arrays keep their addresses, while their pages come and go."""
 
-    def __init__(self, plan: Gathering) -> None:
+    def __init__(self, plan: Gathering, spare: list[allocation.Reservation]) -> None:
         super().__init__(plan.group, plan.split, plan.details)
         inside = list(plan.split.values())
         sizes = [-(-int(np.prod(s.shape)) * s.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for s in inside]
-        self.memory, starts = allocation.Reservation(sum(sizes)), np.cumsum([0, *sizes]).tolist()
+        self.memory, starts = allocation.Reservation(sum(sizes), spare), np.cumsum([0, *sizes]).tolist()
         self.arrays = [np.ndarray(s.shape, s.dtype, self.memory.array, at) for s, at in zip(inside, starts)]
 
     def take_memory(self) -> list[np.ndarray]:
@@ -46,13 +46,15 @@ class Unit:
     A view that the program has kept then reads as NaN.
     """
 
-    def __init__(self, name: str, axis: str, weights: dict[Parameter, Any]) -> None:
+    def __init__(
+        self, name: str, axis: str, weights: dict[Parameter, Any], spare: list[allocation.Reservation]
+    ) -> None:
         self.name, self._tensors = name, list(weights.values())
         slices, gradients = [p.slice for p in weights], [p.gradient for p in weights]
         self._world = world = slices[0].world
         details = Details.of(f"{slice.name!r} {slice.declaration}" for slice in slices)
         self._plan = Gathering(world, slices, gradients, axis, details)
-        self._fetcher, inside = _FetcherInPlace(self._plan), self._plan.split.values()
+        self._fetcher, inside = _FetcherInPlace(self._plan, spare), self._plan.split.values()
         self._made: list[Gradient] = [TorchGradient(s, tensor) for s, tensor in zip(inside, self._tensors)]
         self._guards = [Guard.of(tensor) for tensor in self._tensors]
         self._reason = (

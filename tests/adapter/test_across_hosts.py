@@ -25,11 +25,14 @@ def test_tensor_parallelism_goes_on_beside_the_background():
     assert_trains_as_one_process("plain", mesh["dp"], mesh=mesh, shard="dp", tensor_parallel="tp", plan=PLANS["plain"])
 
 
-def meddle(dtype):
+def meddle(dtype, clip):
     """Steps in which what has left early is no longer the gradient, on some ranks."""
     model, rank = build("plain", dtype), sp.world().rank
     params = sp.from_torch(model)
-    optimizer, last = sp.optim.AdamW(params, 0.01, grad_clip=sp.ClipGradByGlobalNorm(0.1)), list(model.parameters())[-1]
+    optimizer, last = (
+        sp.optim.AdamW(params, 0.01, grad_clip=sp.ClipGradByGlobalNorm(clip)),
+        list(model.parameters())[-1],
+    )
     for step in range(12):
         counts = [(1, 2, 0), (3, 1, 1), (1, 1, 1)][step % 3]
         for batch in optimizer.accumulate(batch_for("plain", step + rank).split(2)[: counts[rank]], weight=len):
@@ -42,6 +45,8 @@ def meddle(dtype):
                 break
         if step == 6:
             params.scale_grads(0.5)
+        if step == 10:
+            optimizer.learning_rate = 0.02
         if step == 7:
             params.all_reduce_grads()
         if step == 8:
@@ -55,8 +60,9 @@ def meddle(dtype):
 
 @pytest.mark.ranks(3, ranks_per_host=2)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_gradients_that_left_early_give_the_bits_of_one_host(dtype):
-    same_as(meddle(dtype), sp.simulate(meddle, dtype, ranks=3)[0])
+@pytest.mark.parametrize("clip", [0.01, 100])
+def test_gradients_that_left_early_give_the_bits_of_one_host(dtype, clip):
+    same_as(meddle(dtype, clip), sp.simulate(meddle, dtype, clip, ranks=3)[0])
 
 
 @pytest.mark.ranks(2, ranks_per_host=1)
@@ -71,7 +77,7 @@ def test_gradients_leave_during_the_last_backward_and_not_again(passes):
             finish_background()
             early = world.traffic().between_hosts - start
         optimizer.step()
-    assert (early, world.traffic().between_hosts - start) == pytest.approx((6 << 20, 12 << 20), rel=0.01)
+    assert (early, world.traffic().between_hosts - start) == pytest.approx((12 << 20, 12 << 20), rel=0.01)
 
 
 def train_exactly(options):

@@ -56,6 +56,29 @@ def save(shapes, dtype="float32"):
     }
 
 
+def pause():
+    """How long a background save of a replicated model keeps training waiting."""
+    folder, ours, pending = scratch("/dev/shm"), declare(GPT2).init_data(), []
+    theirs = {f"p{i}": torch.ones(shape) for i, shape in enumerate(GPT2)}
+    group = torch.distributed.new_group(backend="gloo")
+
+    def starting(name, start):
+        clear = cleared(f"{folder}/{name}", None)[0]
+        return lambda: (finish(), clear()), lambda: pending.append(start(f"{folder}/{name}"))
+
+    def finish():
+        while pending:
+            pending.pop()()
+
+    return {
+        "ours": starting("ours", lambda path: sp.save(path, ours, wait=False).wait),
+        "`async_save`": starting(
+            "theirs", lambda path: dcp.async_save(theirs, checkpoint_id=path, process_group=group).result
+        ),
+        None: finish,
+    }
+
+
 def save_to_disk():
     folder, ours = scratch("/var/tmp"), models(GPT2, 0, "float32")[0]
 
@@ -90,6 +113,7 @@ def plain_copy():
 
 
 case("save GPT-2 to memory-backed files", "targets", {"DCP": 2}, save, GPT2)
+case("the pause for a background save, GPT-2", "targets", {"`async_save`": 3}, pause)
 case("save GPT-2 to disk", "targets", {"raw write": 1 / 1.2}, save_to_disk)
 case("load GPT-2 from memory-backed files", "targets", {"DCP": 2}, load, GPT2, 0)
 case("load GPT-2 under another layout", "targets", {"DCP": 2}, load, GPT2, 1)

@@ -112,11 +112,11 @@ def sharded_memory(folder, layers, width):
 
 def memory(folder, scale):
     import shardparam as sp
-    from shardparam.checkpoint import catalog, merging
+    from shardparam.checkpoint import catalog, merging, selection
 
     def merge():
         if sp.world().rank == 0:
-            tensors = list(catalog.open_catalog(f"{folder}/c").tensors.values())
+            tensors = selection.select(catalog.open_catalog(f"{folder}/c"))
             merging.merge(tensors, f"{folder}/out.safetensors", 0, lambda _: None)
 
     tiny_job()  # loads Numba

@@ -23,6 +23,7 @@ class Case(NamedTuple):
     suites: tuple[str, ...]
     targets: dict[str, float]  # by peer: the least ratio of its time to ours
     build: Callable[[], dict[str, Any]]  # "ours" and each peer: a function, or (untimed set-up, function)
+    # Under `None` it may have a function that finishes what they have left running.
     size: int | None  # in which the bytes that cross between hosts are counted
 
 

@@ -35,12 +35,14 @@ def main(suite, folder, pattern=""):
         if suite in case.suites and re.search(pattern, case.name):
             gc.collect()
             contenders = case.build()
+            finish = contenders.pop(None, int)
             row = {"name": case.name, "seconds": measure(contenders), "targets": case.targets}
             if case.size:
                 row["bytes"] = count_bytes(contenders, case.size)
             elif suite not in ("targets", "threads"):
                 row["targets"] = {}
-            del contenders
+            finish()
+            del contenders, finish
             if COMM.rank == 0:
                 print(line(row), flush=True)
                 with open(f"{folder}/rows.jsonl", "a") as file:

@@ -2,9 +2,14 @@
 
 pip install torch transformers
 shardparam run -n 6 examples/finetune_torch.py --tp 3 --text README.md --out tuned
+
+It saves as it goes and when it gets SIGTERM or SIGUSR1, and resumes on any number of ranks. At the end
+`shardparam merge` makes a folder for `from_pretrained`.
 """
 
 import argparse
+import subprocess
+import sys
 from pathlib import Path
 
 import huggingface_hub
@@ -19,6 +24,7 @@ def arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path, required=True, metavar="FILE", help="UTF-8 text to learn")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder for the model")
+    parser.add_argument("--run", type=Path, metavar="DIR", help="for checkpoints (default: the same, ending in -run)")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     parser.add_argument("--tp", type=int, default=1, help="tensor-parallel ranks; it must divide the model's heads")
     parser.add_argument("--steps", type=int, default=20)
@@ -34,8 +40,7 @@ def arguments():
     if not Path(args.model).is_dir():
         wanted = ["model*.safetensors*", "*config.json", "*token*.json", "vocab.json", "merges.txt"]
         args.model = huggingface_hub.snapshot_download(args.model, allow_patterns=wanted)
-    args.tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    args.tokens = torch.tensor(args.tokenizer(text)["input_ids"])
+    args.tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(args.model)(text)["input_ids"])
     if len(args.tokens) < args.length:
         parser.error(f"{args.text} has {len(args.tokens)} tokens; give a longer text, or a --length of at most that")
     return args
@@ -60,9 +65,11 @@ def main():
     sp.load(args.model, params)  # each rank reads its slices only
     rate = sp.optim.warmup_cosine(3e-4, args.steps // 10, args.steps)
     opt = sp.optim.AdamW(params, rate, grad_clip=sp.ClipGradByGlobalNorm(1.0))
+    runs, stop = sp.Checkpoints(args.run or f"{args.out}-run", keep=2), sp.StopSignal()
+    runs.resume(params, opt)  # on any number of ranks
 
     model.eval()  # without dropout, the result does not depend on the number of ranks
-    while opt.steps < args.steps:
+    while opt.steps < args.steps and not stop.received():
         total = 0.0
         for batch, weight in opt.accumulate(my_batches(args, opt.steps, mesh["dp"]), weight=lambda pair: pair[1]):
             loss = model(batch, labels=batch).loss
@@ -72,12 +79,13 @@ def main():
         mean = mesh["dp"].all_reduce(total) / args.batch
         if world.rank == 0:
             print(f"step {opt.steps:3}  loss {mean:.4f}")
+        if opt.steps % 100 == 0:
+            runs.save(opt.steps, params, opt, wait=False)
+    runs.save(opt.steps, params, opt)
 
-    with sp.torch.gathered(model):
-        if world.rank == 0:
-            model.save_pretrained(args.out)
-            args.tokenizer.save_pretrained(args.out)
-            print(f"saved to {args.out}")
+    if world.rank == 0 and opt.steps >= args.steps:
+        merge = ["merge", "--dtype=bfloat16", f"--config-from={args.model}", "--", runs.latest(), args.out]
+        subprocess.run([sys.executable, "-m", "shardparam", *merge], check=True)
 
 
 if __name__ == "__main__":

@@ -103,18 +103,23 @@ def main():
         grad_clip=sp.ClipGradByGlobalNorm(1.0),
     )
     say(f"{len(text):,} bytes of text on {mesh}")
-    if args.checkpoint and sp.checkpoint_exists(args.checkpoint):
-        sp.load(args.checkpoint, model.params, optimizer)
+    runs, stop = args.checkpoint and sp.Checkpoints(args.checkpoint, keep=2), sp.StopSignal()
+    if runs and runs.resume(model.params, optimizer) is not None:
         say(f"resumed at step {optimizer.steps}")
-    for step in range(optimizer.steps + 1, args.steps + 1):
+    while optimizer.steps < args.steps and not stop.received():
+        step = optimizer.steps + 1
         pieces, loss = windows(step, BATCH, EXACT_MICRO_BATCHES if args.exact else args.micro_batches * dp.size), 0.0
         for batch in optimizer.accumulate(pieces, weight=len, exact=args.exact, over=dp):  # their sizes may differ
             loss += model.loss(batch, backward=True)
         optimizer.step()
-        if args.checkpoint and (step % 50 == 0 or step == args.steps):
-            sp.save(args.checkpoint, model.params, optimizer, extra={"step": step})
+        if runs and step % 50 == 0:
+            runs.save(step, model.params, optimizer, wait=False)
         if step in (1, args.steps) or step % (10 if args.steps <= 100 else 50) == 0:
             say(f"step {step:4}  loss {dp.all_reduce(loss) / BATCH:.4f}  gradient norm {optimizer.grad_norm:.3f}")
+    if runs:
+        runs.save(optimizer.steps, model.params, optimizer)
+    if optimizer.steps < args.steps:
+        return say(f"stopped at step {optimizer.steps}")
     say(f"sample: {model.sample(text.take(range(CONTEXT), mode='wrap').tolist(), 100)!r}")
     weights = b"".join(p.gather().tobytes() for p in model.params)
     say(f"digest of the weights {hashlib.sha256(weights).hexdigest()[:16]}")

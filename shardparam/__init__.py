@@ -16,6 +16,7 @@ from shardparam.base.errors import CheckpointError, CollectiveError
 from shardparam.checkpoint.loading import load
 from shardparam.checkpoint.pinning import checkpoint_exists
 from shardparam.checkpoint.saving import save
+from shardparam.checkpoint.series import Checkpoints
 from shardparam.checkpoint.stored import open_checkpoint
 from shardparam.comm.communicator import Communicator
 from shardparam.gradients.sparse import SelectedRows
@@ -28,6 +29,7 @@ from shardparam.parameters.policies import ClipGradByGlobalNorm, ClipGradByNorm,
 from shardparam.parameters.variable import Variable, VarType
 from shardparam.runtime.mesh import Mesh
 from shardparam.runtime.simulated import simulate
+from shardparam.runtime.stop_signal import StopSignal
 from shardparam.runtime.world import prepare_rank as _prepare_rank
 from shardparam.runtime.world import use_communicator, world
 
@@ -35,6 +37,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CheckpointError",
+    "Checkpoints",
     "ClipGradByGlobalNorm",
     "ClipGradByNorm",
     "ClipGradByValue",
@@ -50,6 +53,7 @@ __all__ = [
     "Parameter",
     "ParameterTuple",
     "SelectedRows",
+    "StopSignal",
     "VarType",
     "Variable",
     "WeightNorm",

@@ -106,7 +106,10 @@ def _world_of(transport: Any) -> Iterator[None]:
         with workers.passing_on_ranks(), jax_threads.own_traces():
             yield
         here.owner.catch_up()
+        for saving in list(here.saves.values()):
+            saving.wait()
     finally:
+        here.at_end.close()
         ambient.CURRENT.reset(token)
         watch.serve_until(transport.finish())
         transport.close()

@@ -1,5 +1,6 @@
 """Starting real jobs from tests."""
 
+import ast
 import functools
 import os
 import signal
@@ -67,11 +68,23 @@ def script(folder, text, name="job.py"):
     return path
 
 
+def in_new_process(function, *args):
+    """The result of a test file's function that forks, which is safe only in a process without threads."""
+    code = f"import runpy; print(runpy.run_path({function.__code__.co_filename!r})[{function.__name__!r}](*{args}))"
+    paths = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    return ast.literal_eval(passes([sys.executable, "-c", code], env={"PYTHONPATH": paths}))
+
+
+def processes(path):
+    """Those that have `path` on their command line, each as a line that starts with its id."""
+    listing = subprocess.run(["ps", "-ww", "-eo", "pid,args"], capture_output=True, text=True, check=True).stdout
+    return [line for line in listing.splitlines() if str(path) in line]
+
+
 def survivors(path):
-    """The processes that still have `path` on their command line, after a moment's grace."""
+    """The same, after a moment's grace."""
     for _ in range(50):
-        listing = subprocess.run(["ps", "-ww", "-eo", "pid,args"], capture_output=True, text=True, check=True).stdout
-        if not (left := [line for line in listing.splitlines() if str(path) in line]):
+        if not (left := processes(path)):
             break
         time.sleep(0.1)
     return left

@@ -6,6 +6,8 @@ import pytest
 from expect import same_bits
 from safetensors.numpy import load_file
 
+import shardparam as sp
+
 pytestmark = pytest.mark.models
 EXAMPLES, SMOL = jobs.ROOT / "examples", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -100,3 +102,21 @@ def test_smollm2_trains_on_two_by_three_ranks_and_resumes_on_two_as_one_process(
         optimizer.zero_grad(), model(tokens, labels=tokens).loss.backward(), optimizer.step()
     assert float(loss) == pytest.approx(model(tokens, labels=tokens).loss.item(), rel=1e-3)
     assert list(map(int, made)) == model.generate(tokens[:1, :2], max_new_tokens=8, do_sample=False)[0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("openai-community/gpt2", "AutoModelForCausalLM"), ("google-bert/bert-base-uncased", "AutoModel")],
+)
+def test_a_models_own_folder_loads_with_no_mapping(name, kind):
+    import torch
+    import transformers
+    from huggingface_hub import snapshot_download
+
+    folder = snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
+    expected = getattr(transformers, kind).from_pretrained(folder)
+    with sp.torch.lazy():
+        model = getattr(transformers, kind).from_config(expected.config)
+    sp.load(folder, sp.from_torch(model))
+    for key, tensor in expected.state_dict().items():
+        assert torch.equal(model.state_dict()[key], tensor), key

@@ -1,5 +1,7 @@
 """Settings and counters that belong to one rank: the process's own, or a simulated rank's."""
 
+import contextlib
+import operator
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -20,9 +22,12 @@ class Ambient:
     sealed: bool = False  # a simulated rank or a multi-rank test, which may not use what was made outside it
     world: Any = None  # the Communicator, once something has asked for it
     names: dict[str, int] = field(default_factory=dict)  # parameters made since the last `set_seed`
+    saves: dict[Any, Any] = field(default_factory=dict)  # by world, the one that goes on in the background
     clones: int = 0
     deep_copies: int = 0
     owner: Owner = field(default_factory=Owner)
+    in_main_thread: Callable[[Callable[[], Any]], Any] = operator.call  # a simulated rank has to ask it
+    at_end: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # of a simulated rank or a test
 
     def child(self) -> "Ambient":
         """The same settings, sealed, with fresh counters and no world."""

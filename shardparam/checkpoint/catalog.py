@@ -20,6 +20,8 @@ from shardparam.checkpoint.safetensors_file import SHARDING_KEY, Entry, is_absur
 from shardparam.checkpoint.stored_file import RecentBlocks, StoredFile
 from shardparam.layout.boxes import Box, Shape, whole
 
+STATE_KEY = "shardparam_state"  # in the metadata of a merged file: names in `optimizer/` are an optimizer's state
+
 
 class Tensor(NamedTuple):
     name: str
@@ -47,6 +49,14 @@ class Catalog(NamedTuple):
     files: list[StoredFile]
     tensors: dict[str, Tensor]
     manifest: Manifest | None
+
+    @property
+    def state(self) -> set[str]:
+        """The names that belong to optimizers."""
+        if self.manifest:
+            return set(self.manifest.state)
+        is_marked = any(STATE_KEY in file.metadata for file in self.files)
+        return {name for name in self.tensors if is_marked and name.startswith("optimizer/")}
 
     def fingerprint(self) -> str:
         """Tells one save's values from another's: for certain with checksums, and else by a sample."""

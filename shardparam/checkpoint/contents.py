@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from shardparam.base.errors import CheckpointError, WrongTypeError
 from shardparam.checkpoint.pinning import as_path, file_errors
-from shardparam.comm.group import Details
+from shardparam.comm.group import Details, Group
 from shardparam.parameters.members import Members
 from shardparam.parameters.variable import Variable
 from shardparam.slices.interim import Use
@@ -26,6 +26,12 @@ def without_collections() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def finish_saving(world: Group) -> None:
+    """Collective over the world, if a save is under way in the background: wait for it, and raise if it has failed."""
+    if saving := world.transport.home.saves.get(world):
+        saving.wait()
 
 
 def _listed(action: str, optimizer: Any) -> list[Any]:
@@ -61,18 +67,22 @@ class Contents:
         self.details = members.details + Details.of(f"{key!r} {v.slice.declaration}" for key, v in self.state.items())
 
     def together(self, phase: str, work: Callable[[], Result]) -> Result:
-        """Collective over the world: run `work` here, and raise on every rank if it fails on any."""
-        result, failure = None, None
-        try:
-            with file_errors(f"{self.action} {self.path}"):
-                result = work()
-        except CheckpointError as error:
-            failure = error
-        message = failure and f"{failure}{f' (on rank {self.world.rank})' * (self.world.size > 1)}"
-        first = self.world.agree(f"{self.action}: {phase}", failure and type(failure)(message), lambda a, b: a or b)
-        if first:
-            raise first from (failure and failure.__cause__)
-        return result  # type: ignore[return-value]
+        return together(self.world, self.action, self.path, work, phase)
+
+
+def together(world: Group, action: str, path: str, work: Callable[[], Result], phase: str = "") -> Result:
+    """Collective over the world: run `work` here, and raise on every rank if it fails on any."""
+    result, failure = None, None
+    try:
+        with file_errors(f"{action} {path}"):
+            result = work()
+    except CheckpointError as error:
+        failure = error
+    message = failure and f"{failure}{f' (on rank {world.rank})' * (world.size > 1)}"
+    call = f"{action}: {phase}".removesuffix(": ")
+    if first := world.agree(call, failure and type(failure)(message), lambda a, b: a or b):
+        raise first from (failure and failure.__cause__)
+    return result  # type: ignore[return-value]
 
 
 def layout_record(variable: Variable) -> Any:

@@ -86,11 +86,17 @@ def _inherit_access(path: str, staging: str) -> None:
             raise
 
 
-def prepare(path: str) -> str:
-    """Clear what crashed saves have left, and return a new, empty folder beside `path`, which has no symlinks."""
+def recover(path: str) -> tuple[int, int] | None:
+    """Bring back a checkpoint whose save died between two renames. Returns its version, if there is one."""
     place, version = locate(path)
     if place != path:
         os.rename(place, path)
+    return version
+
+
+def prepare(path: str) -> str:
+    """Clear what crashed saves have left, and return a new, empty folder beside `path`, which has no symlinks."""
+    version = recover(path)
     if version:
         _check_replaceable(path)
     parent, prefix = os.path.split(beside(path, "saving-"))
@@ -121,6 +127,25 @@ def discard(folder: str, heir: str) -> None:
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EBUSY):
             warnings.warn(f"cannot remove {folder}, which an earlier save has left: {error}", stacklevel=2)
+
+
+def remove(path: str) -> None:
+    """Take a checkpoint away in one step, and delete its files. A folder that holds others as well comes back."""
+    recover(path)
+    discard(beside(path, "previous"), path)
+    hidden = _hidden(path)
+    os.rename(path, hidden)
+    clear_leftover(hidden, path)
+
+
+def clear_leftover(hidden: str, path: str) -> None:
+    """Delete the checkpoint's files in a hidden folder of `path`. Any others get that name again, if it is free."""
+    for name in filter(manifest.is_ours, os.listdir(hidden)):
+        os.unlink(os.path.join(hidden, name))
+    if not os.listdir(hidden):
+        os.rmdir(hidden)
+    elif not os.path.lexists(path) and not all(map(is_deleted, os.listdir(hidden))):
+        os.rename(hidden, path)
 
 
 def _exchange(a: str, b: str) -> bool:

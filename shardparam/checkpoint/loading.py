@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,18 @@ import numpy as np
 from shardparam.base import allocation
 from shardparam.base.casts import is_float
 from shardparam.base.dtypes import FLOATS
-from shardparam.base.errors import CheckpointError, check_flag
+from shardparam.base.errors import CheckpointError, WrongTypeError, check_flag
 from shardparam.checkpoint import manifest, pinning
 from shardparam.checkpoint.catalog import Catalog, Tensor, read_catalog
 from shardparam.checkpoint.checks import blocks_to_check
-from shardparam.checkpoint.contents import Contents, layout_record, without_collections
-from shardparam.checkpoint.naming import Names
+from shardparam.checkpoint.contents import Contents, finish_saving, layout_record, without_collections
+from shardparam.checkpoint.naming import Names, split_state_name
 from shardparam.checkpoint.pinned_file import Replaced
 from shardparam.checkpoint.quantized import Quantization
 from shardparam.checkpoint.reading import Read, check_blocks, run_reads
+from shardparam.comm.group import Details
 from shardparam.layout.boxes import Box, whole
+from shardparam.parameters.members import Members
 from shardparam.parameters.parameter_tuple import ParameterTuple, as_tuple
 from shardparam.parameters.variable import Variable
 from shardparam.slices.interim import Use, torn_by
@@ -28,7 +31,7 @@ _FRESH_STARTS = 5  # after another host has deleted the files, as a save does
 
 
 def _source(catalog: Catalog, names: Names, key: str, v: Variable) -> tuple[Tensor | None, Box]:
-    """The stored tensor, if there is one, and where this rank's slice lies in it."""
+    """The tensor that is stored as `key`, if there is one, and where this rank's slice lies in it."""
     record = catalog.manifest
     if not (record and key in record.layerwise):
         return names.find(key, v.slice), v.slices
@@ -42,6 +45,13 @@ def _source(catalog: Catalog, names: Names, key: str, v: Variable) -> tuple[Tens
             f"{manifest.copy_name(key, 0)!r} from open_checkpoint"
         )
     return catalog.tensors.get(manifest.copy_name(key, v.slice.world.rank)), whole(v.slice_shape)
+
+
+def _master_from_weight(weight: Tensor, master: Variable) -> Tensor:
+    """A run in wider floats kept no masters, as its weights were as good. A scalar's master has one dim."""
+    if weight.shape or not master.shape:
+        return weight
+    return weight._replace(shape=(1,), pieces=[piece._replace(box=whole((1,))) for piece in weight.pieces])
 
 
 def _check_fits(catalog: Catalog, key: str, v: Variable, tensor: Tensor) -> None:
@@ -96,28 +106,38 @@ def _pin_one_save(contents: Contents) -> pinning.Pinned:
 class _Load:
     """One save on its way into the variables."""
 
-    def __init__(self, contents: Contents, pinned: pinning.Pinned, strict: bool) -> None:
+    def __init__(
+        self, contents: Contents, pinned: pinning.Pinned, strict: bool, mapping: dict[str, str] | None
+    ) -> None:
         self.contents, self.catalog = contents, read_catalog(pinned)
         self.missing: list[str] = []
         self.fresh: dict[Variable, np.ndarray] = {}  # for lazy variables, which stay lazy if anything fails
         self._to_fresh: list[Read] = []
         self._in_place: list[Read] = []
-        quantization, names = Quantization(self.catalog), Names(self.catalog)
+        quantization, names = Quantization(self.catalog), Names(self.catalog, mapping)
+        found: dict[str, Tensor] = {}
+        asked = {names.stored(key, False) for key in contents.members.by_key}
         for key, v in contents.variables.items():
-            tensor, box = _source(self.catalog, names, key, v)
+            stored = names.stored(key, key in contents.state)
+            tensor, box = _source(self.catalog, names, stored, v)
+            head, owner = split_state_name(key)
+            if not tensor and head.endswith("/master.") and key not in contents.optional and owner in found:
+                tensor = _master_from_weight(found[owner], v)
             if tensor is None:
-                quantization.refuse_packed(key)
+                quantization.refuse_packed(stored)
                 self.missing.append(key)
                 continue
-            scale = quantization.scale(tensor, v.dtype, contents.variables)
+            if key not in contents.state and tensor.entry.bits > 16 and is_float(tensor.entry.dtype):
+                found[key] = tensor
+            scale = quantization.scale(tensor, v.dtype, asked)
             names.used.update(quantization.companions(tensor) if scale else ())
-            _check_fits(self.catalog, key, v, tensor)
+            _check_fits(self.catalog, stored, v, tensor)
             if v.is_init:
                 self._in_place += tensor.reads(box, v.data, scale)
             else:
                 self.fresh[v] = allocation.zeros(v.slice_shape, v.dtype)
                 self._to_fresh += tensor.reads(box, self.fresh[v], scale)
-        self.lacking = [key for key in self.missing if key not in contents.optional]
+        self.lacking = [names.stored(k, k in contents.state) for k in self.missing if k not in contents.optional]
         if strict and self.lacking:
             raise _lacking(self.catalog, self.lacking)
         if strict:
@@ -170,28 +190,51 @@ class _Load:
             stored.after_load(missing)
 
 
-def _read_one_save(contents: Contents, strict: bool) -> _Load:
+def _read_one_save(contents: Contents, strict: bool, mapping: dict[str, str] | None) -> _Load:
     pinned = _pin_one_save(contents)
-    loading = contents.together("planning", lambda: _Load(contents, pinned, strict))
+    loading = contents.together("planning", lambda: _Load(contents, pinned, strict, mapping))
     loading.read()
     return loading
 
 
-def load(path: Any, params: Any, optimizer: Any = None, strict: bool = True) -> Any:
+def _mapping(members: Members, stored_name: Any) -> dict[str, str]:
+    if not callable(stored_name):
+        raise WrongTypeError(
+            f"stored_name is a function from a parameter's name to the stored one, not {stored_name!r}"
+        )
+    tied = (name for slice in members.slices if slice.link for name in slice.link.other_names(slice))
+    mapping = {name: stored_name(name) for name in (*members.by_key, *tied)}
+    for name, stored in mapping.items():
+        if not isinstance(stored, str):
+            raise WrongTypeError(f"stored_name gives {stored!r} for {name!r}; return a name, or the same one")
+    return mapping
+
+
+def load(
+    path: Any, params: Any, optimizer: Any = None, strict: bool = True, stored_name: Callable[[str], str] | None = None
+) -> Any:
     """Collective over the world: fill the parameters and optimizer state in place, and return the saved `extra`.
 
-    `path` is a checkpoint of any layout and rank count, a safetensors file, an index, or a folder of such files.
+    Args:
+        path: a checkpoint of any layout and rank count, a safetensors file, an index, or a folder of such files.
+        params: a `ParameterTuple`, or a list of parameters.
+        optimizer: an optimizer or average, or a list of them, whose state is loaded too.
+        strict: if false, what the files lack is initialized, with a warning.
+        stored_name: a function from a parameter's name to the one under which it and its state are stored.
     """
     members = as_tuple(params).members
     with members.world.operation, without_collections():
+        finish_saving(members.world)
         contents = Contents("load", Use.REPLACE, path, members, optimizer)
-        members.world.agree(f"load({contents.path!r}, strict={check_flag(strict, 'strict')})", details=contents.details)
+        mapping = None if stored_name is None else _mapping(members, stored_name)
+        details = contents.details + Details.of(f"{key!r} stored as {name!r}" for key, name in (mapping or {}).items())
+        members.world.agree(f"load({contents.path!r}, strict={check_flag(strict, 'strict')})", details=details)
         for _ in range(_FRESH_STARTS):
             with contextlib.suppress(Replaced):
-                loading = _read_one_save(contents, strict)
+                loading = _read_one_save(contents, strict, mapping)
                 break
         else:
-            loading = _read_one_save(contents, strict)
+            loading = _read_one_save(contents, strict, mapping)
         loading.finish()
         place, record, lacking = loading.catalog.path, loading.catalog.manifest, loading.lacking
         del loading

@@ -14,11 +14,16 @@ from shardparam.checkpoint.safetensors_file import BLOCK_BYTES, Checksums
 NAME = "shardparam.json"
 VERSION = 1
 _LARGEST_JSON = 256 << 20
-_SHARD = re.compile(r"shardparam-\d{5,}\.safetensors")
+_SHARD = re.compile(r"shardparam-\d{5,}\.(safetensors|report)")
 
 
 def shard_name(rank: int) -> str:
     return f"shardparam-{rank:05}.safetensors"
+
+
+def report_name(rank: int) -> str:
+    """Of the file by which a rank tells rank 0 how its part of a background save went. No checkpoint has one."""
+    return f"shardparam-{rank:05}.report"
 
 
 def is_ours(name: str) -> bool:
@@ -29,6 +34,10 @@ def is_ours(name: str) -> bool:
 def copy_name(key: str, rank: int) -> str:
     """The stored name of one rank's copy of a layerwise parameter."""
     return f"{key}@rank{rank}"
+
+
+class TooNew(CheckpointError):
+    """A later shardparam has written it."""
 
 
 class Manifest(NamedTuple):
@@ -84,9 +93,7 @@ def read(path: str) -> Manifest:
     record = read_json(path)
     version, files = record.get("version"), record.get("files")
     if type(version) is int and version > VERSION:
-        raise CheckpointError(
-            f"{path} has format version {version}, newer than this shardparam's {VERSION}; upgrade it"
-        )
+        raise TooNew(f"{path} has format version {version}, newer than this shardparam's {VERSION}; upgrade it")
     sound = {
         "format": record.get("format") == "shardparam",
         "version": type(version) is int and version == VERSION,

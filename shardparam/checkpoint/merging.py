@@ -10,12 +10,14 @@ import numpy as np
 
 from shardparam.base.errors import CheckpointError
 from shardparam.checkpoint import folder
-from shardparam.checkpoint.catalog import Catalog, Tensor
+from shardparam.checkpoint.catalog import STATE_KEY
 from shardparam.checkpoint.locking import locked
 from shardparam.checkpoint.manifest import is_ours, write_json
+from shardparam.checkpoint.model_config import config_files, copy_config
 from shardparam.checkpoint.pinning import file_errors
 from shardparam.checkpoint.reading import Read, run_reads
 from shardparam.checkpoint.safetensors_file import in_file_order, write_file
+from shardparam.checkpoint.selection import Output
 from shardparam.layout.boxes import chunks, shape_of, size_of
 
 _CHUNK_BYTES = 3 << 20
@@ -23,28 +25,24 @@ _INDEX = "model.safetensors.index.json"
 Advance = Callable[[int], object]
 
 
-def chosen_tensors(catalog: Catalog, with_optimizer: bool) -> list[Tensor]:
-    left_out = set(catalog.manifest.state) if catalog.manifest and not with_optimizer else set()
-    return [tensor for name, tensor in catalog.tensors.items() if name not in left_out]
-
-
-def _batches(tensors: list[Tensor]) -> Iterator[tuple[list[Read], np.ndarray]]:
+def _batches(outputs: list[Output]) -> Iterator[tuple[list[Read], np.ndarray]]:
     """The tensors' bytes in order, as reads and the memory that they fill. Two buffers take turns."""
     buffers = itertools.cycle(np.empty((2, _CHUNK_BYTES), np.uint8))
     reads, buffer, used = list[Read](), next(buffers), 0
-    for tensor in tensors:
-        dtype = tensor.entry.dtype
+    for entry, tensor, _, quantization in outputs:
+        dtype = entry.dtype
+        scale = quantization.scale(tensor, dtype) if quantization else None
         for box in chunks(tensor.shape, _CHUNK_BYTES // dtype.itemsize):
             if used + size_of(box) * dtype.itemsize > _CHUNK_BYTES:
                 yield reads, buffer[:used]
                 reads, buffer, used = [], next(buffers), 0
             out = np.ndarray(shape_of(box), dtype, buffer, used)
-            reads += tensor.reads(box, out)
+            reads += tensor.reads(box, out, scale)
             used += out.nbytes
     yield reads, buffer[:used]
 
 
-def _write(path: str, tensors: list[Tensor], advance: Advance) -> None:
+def _write(path: str, outputs: list[Output], advance: Advance) -> None:
     from concurrent.futures import ThreadPoolExecutor
 
     def read(reads: list[Read], filled: np.ndarray) -> np.ndarray:
@@ -53,46 +51,52 @@ def _write(path: str, tensors: list[Tensor], advance: Advance) -> None:
         advance(filled.nbytes)
         return filled
 
-    by_name, entries = {tensor.name: tensor for tensor in tensors}, in_file_order(tensor.entry for tensor in tensors)
+    by_name, entries = {o.entry.name: o for o in outputs}, in_file_order(output.entry for output in outputs)
+    metadata = {"format": "pt"} | ({STATE_KEY: "1"} if any(output.is_state for output in outputs) else {})
     with ThreadPoolExecutor(1) as reader:
         started = (reader.submit(read, *batch) for batch in _batches([by_name[entry.name] for entry in entries]))
         # Looking one ahead has the next batch read while this one is written.
         arrays = (now.result() for now, _ in itertools.pairwise(itertools.chain(started, [None])) if now)
-        write_file(path, entries, {"format": "pt"}, arrays)
+        write_file(path, entries, metadata, arrays)
 
 
-def _by_file(tensors: list[Tensor], most_bytes: int) -> dict[str, list[Tensor]]:
-    groups: list[list[Tensor]] = [[]]
+def _by_file(outputs: list[Output], most_bytes: int) -> dict[str, list[Output]]:
+    groups: list[list[Output]] = [[]]
     size = 0
-    for tensor in tensors:
-        size += tensor.entry.nbytes
+    for output in outputs:
+        size += output.entry.nbytes
         if groups[-1] and size > most_bytes:
             groups.append([])
-            size = tensor.entry.nbytes
-        groups[-1].append(tensor)
+            size = output.entry.nbytes
+        groups[-1].append(output)
     return {f"model-{n:05}-of-{len(groups):05}.safetensors": group for n, group in enumerate(groups, 1)}
 
 
-def merge(tensors: list[Tensor], out: str, most_bytes: int, advance: Advance) -> None:
+def merge(outputs: list[Output], out: str, most_bytes: int, advance: Advance, config_from: str | None = None) -> None:
     """Write one file if `out` ends in `.safetensors`, else an indexed folder. Nothing that exists is replaced."""
     single = out.endswith(".safetensors")
     target, name = os.path.split(out) if single else (out, "")
-    files = {name: tensors} if single else _by_file(tensors, most_bytes)
+    files = {name: outputs} if single else _by_file(outputs, most_bytes)
+    with file_errors(f"read {config_from}"):
+        beside = config_files(config_from) if config_from else []
     with file_errors(f"write {out}"), locked(out if single else os.path.join(out, _INDEX)):
         for found in os.listdir(target):
             if is_ours(found):
                 raise CheckpointError(f"{target} is a checkpoint's folder, which PyTorch reads whole; merge to another")
-            if found == name if single else found.endswith((".safetensors", ".safetensors.index.json")):
+            is_model = found == name if single else found.endswith((".safetensors", ".safetensors.index.json"))
+            if is_model or found in beside:
                 raise CheckpointError(f"{os.path.join(target, found)} exists; remove it, or merge to another place")
         staging = tempfile.mkdtemp(prefix=".merging-", dir=target)
         try:
+            if config_from:
+                copy_config(config_from, staging, outputs)
             for file, group in files.items():
                 _write(os.path.join(staging, file), group, advance)
             if not single:
-                weight_map = {tensor.name: file for file, group in files.items() for tensor in group}
-                metadata = {"total_size": sum(tensor.entry.nbytes for tensor in tensors)}
+                weight_map = {output.entry.name: file for file, group in files.items() for output in group}
+                metadata = {"total_size": sum(output.entry.nbytes for output in outputs)}
                 write_json(os.path.join(staging, _INDEX), {"metadata": metadata, "weight_map": weight_map})
-            for file in [*files] if single else [*files, _INDEX]:
+            for file in [*beside, *files, *[_INDEX] * (not single)]:
                 os.rename(os.path.join(staging, file), os.path.join(target, file))
             folder.sync(target)
         finally:

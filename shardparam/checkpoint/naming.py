@@ -1,51 +1,52 @@
-"""Finding a PyTorch model's weights among stored names: ties, `torch.compile`'s prefix, and another architecture."""
+"""Finding parameters among stored names: a mapping, ties, a model's prefixes, and another architecture."""
 
 import functools
 
-import numpy as np
-
 from shardparam.base.errors import CheckpointError
 from shardparam.checkpoint.catalog import Catalog, Tensor
-from shardparam.layout.boxes import chunks, shape_of
+from shardparam.checkpoint.comparing import Values, gap
 from shardparam.parameters.members import Members
-from shardparam.slices.link import without_wrappers
+from shardparam.slices.link import Link, without_wrappers
 from shardparam.slices.slice import Slice
 
 _OF_ACTIVATIONS = ("input_scale", "output_scale", "k_scale", "v_scale")  # a quantizer's, which floats do not need
-_CHUNK_ELEMENTS = 1 << 20
 
 
-def _are_equal(a: Tensor, b: Tensor) -> bool:
-    if a.shape != b.shape:
-        return False
-    for box in chunks(a.shape, _CHUNK_ELEMENTS):
-        first, second = (np.empty(shape_of(box), tensor.entry.dtype) for tensor in (a, b))
-        a.read(box, first)
-        b.read(box, second)
-        if first.tobytes() != second.tobytes():
-            return False
-    return True
+def split_state_name(name: str) -> tuple[str, str]:
+    """`optimizer/<kind>/<slot>.` and the parameter's name, which is empty for what belongs to no parameter."""
+    head, dot, rest = name.partition(".")
+    return head + dot, rest
 
 
 class Names:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, catalog: Catalog, mapping: dict[str, str] | None) -> None:
+        """`mapping` gives the stored name for each of the parameters' own."""
+        self._catalog, self._mapping = catalog, mapping
         self.used: set[str] = set()
 
     @functools.cached_property
     def _by_plain_name(self) -> dict[str, Tensor]:
         return {without_wrappers(name): tensor for name, tensor in self._catalog.tensors.items()}
 
-    def find(self, key: str, slice: Slice) -> Tensor | None:
-        """The tensor that is stored for a key, under any of its names."""
-        names = [key, *slice.link.other_names(slice)] if slice.link else [key]
-        stored = (self._catalog.tensors.get(name) or self._by_plain_name.get(without_wrappers(name)) for name in names)
-        found = [tensor for tensor in stored if tensor]
+    def stored(self, key: str, is_state: bool) -> str:
+        head, name = split_state_name(key) if is_state else ("", key)
+        return head + self._mapping.get(name, name) if self._mapping else key
+
+    def _look_up(self, name: str, link: Link | None) -> Tensor | None:
+        found = self._catalog.tensors.get(name) or self._by_plain_name.get(plain := without_wrappers(name))
+        if found or not link:
+            return found
+        return next(filter(None, map(self._by_plain_name.get, link.spellings(plain))), None)
+
+    def find(self, name: str, slice: Slice) -> Tensor | None:
+        """The tensor that is stored under a name, or under any other that the slice has."""
+        ties = [self.stored(other, False) for other in slice.link.other_names(slice)] if slice.link else []
+        found = [tensor for name in (name, *ties) if (tensor := self._look_up(name, slice.link))]
         if not found:
             return None
         first, *others = found
         for other in others:
-            if not _are_equal(first, other):
+            if other is not first and (first.shape != other.shape or gap(Values(first), Values(other)).elements):
                 raise CheckpointError(
                     f"{first.name!r} and {other.name!r} are one tied weight, but {self._catalog.path} holds different "
                     "values for them; untie them in the model"
@@ -55,9 +56,9 @@ class Names:
 
     def check_architecture(self, members: Members) -> None:
         """Raise if a name that was not used shows that the files are of another model than a whole one here."""
-        asked, record = set(members.slices), self._catalog.manifest
-        whole = [link for link in members.links if asked.issuperset(link.slices)]
-        surplus = self._catalog.tensors.keys() - self.used - set(record.state if record else ()) if whole else ()
+        asked = set(members.slices)
+        whole = [link for link in members.links if asked.issuperset(link.slices) and self._mapping is None]
+        surplus = self._catalog.tensors.keys() - self.used - self._catalog.state if whole else ()
         for name in sorted(surplus):
             if name.rpartition(".")[2] in _OF_ACTIVATIONS:
                 continue

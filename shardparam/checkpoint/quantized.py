@@ -42,6 +42,11 @@ class Quantization:
             if (found := name.removesuffix("weight") + packed) in self._catalog.tensors:
                 raise self._refusal(name, f"it is packed into {found!r}")
 
+    def refuse_if_packed(self, stored_name: str) -> None:
+        for packed in _PACKED:
+            if stored_name.endswith(f".{packed}"):
+                self.refuse_packed(stored_name.removesuffix(packed) + "weight")
+
     def scale(self, tensor: Tensor, target: np.dtype, asked: Container[str] = ()) -> Scale | None:
         """What the tensor is multiplied by on its way into `target`. Whoever has `asked` for its scale gets it raw."""
         if target not in FLOATS or tensor.entry.dtype in FLOATS:

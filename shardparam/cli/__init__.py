@@ -1,6 +1,8 @@
 """The `shardparam` command. It exits with 0 on success, 1 on a failure and 2 on a wrong command line."""
 
 import argparse
+import contextlib
+import math
 import os
 import re
 import sys
@@ -34,6 +36,20 @@ def _size(text: str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
 
 
+def _renaming(text: str) -> tuple[str, str]:
+    old, equals, new = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not OLD=NEW, such as transformer.=model.")
+    return old, new
+
+
+def _tolerance(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a tolerance, such as 1e-6")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="shardparam", description="Sharded model parameters for NumPy and MPI.")
     parser.add_argument("--version", action="version", version=f"shardparam {shardparam.__version__}")
@@ -61,6 +77,17 @@ def _parser() -> argparse.ArgumentParser:
     merge.add_argument("out", help="a file name that ends in .safetensors, or else a folder")
     merge.add_argument("--max-shard-size", type=_size, default="5GB", metavar="SIZE", help="per file of a folder (5GB)")
     merge.add_argument("--with-optimizer", action="store_true", help="include optimizer state")
+    merge.add_argument("--dtype", choices=["float16", "bfloat16", "float32", "float64"], help="for the float weights")
+    merge.add_argument(
+        "--rename", type=_renaming, action="append", default=[], metavar="OLD=NEW",
+        help="replace whole parts of names, between dots; several apply in order",
+    )  # fmt: skip
+    merge.add_argument("--config-from", metavar="FOLDER", help="copy this Hugging Face model's config and tokenizer")
+    diff = command("diff", "compare the names, shapes and values of two checkpoints; exit with 1 if they differ")
+    diff.add_argument("first")
+    diff.add_argument("second")
+    diff.add_argument("--atol", type=_tolerance, default=0.0, metavar="X", help="how far values may lie apart (0)")
+    diff.add_argument("--without-optimizer", action="store_true", help="leave out optimizer state")
     layout = command("layout", "draw which ranks hold which block")
     layout.add_argument("--shape", type=_integers, required=True, help="such as 8,12")
     layout.add_argument("--dev-mat", type=_integers, required=True, help="such as 2,3")
@@ -84,6 +111,8 @@ def _dispatch(args: argparse.Namespace) -> int:
         from shardparam.cli.doctor import doctor
 
         return doctor()
+    if args.command == "merge" and args.config_from and args.out.endswith(".safetensors"):
+        _parser().error("--config-from makes a model's folder, so give a folder to merge to")
     if args.command != "layout":
         from shardparam.cli import checkpoints
 

@@ -1,4 +1,4 @@
-"""`inspect`, `verify` and `merge`, which need no MPI."""
+"""`inspect`, `verify`, `merge` and `diff`, which need no MPI."""
 
 import argparse
 import contextlib
@@ -8,13 +8,15 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 
+from shardparam.base.dtypes import named
 from shardparam.base.errors import CheckpointError
 from shardparam.base.text import counted, size_text, table
-from shardparam.checkpoint import manifest, merging
+from shardparam.checkpoint import manifest, merging, selection
 from shardparam.checkpoint.catalog import open_catalog
+from shardparam.checkpoint.comparing import differences
 from shardparam.checkpoint.pinning import as_path, file_errors
-from shardparam.checkpoint.reading import check_blocks
-from shardparam.checkpoint.safetensors_file import BLOCK_BYTES
+from shardparam.checkpoint.verifying import damage_in
+from shardparam.slices.link import WRAPPERS
 
 
 @contextlib.contextmanager
@@ -36,7 +38,7 @@ def inspect(args: argparse.Namespace) -> int:
     record, tensors = catalog.manifest, [catalog.tensors[name] for name in sorted(catalog.tensors)]
     total = sum(tensor.entry.nbytes for tensor in tensors)
     if args.json:
-        state = set(record.state if record else ())
+        state = catalog.state
         described = {
             t.name: {
                 "dtype": t.entry.dtype_name,
@@ -64,18 +66,10 @@ def inspect(args: argparse.Namespace) -> int:
 
 
 def verify(args: argparse.Namespace) -> int:
-    catalog, problems = open_catalog(args.path), []
+    catalog = open_catalog(args.path)
     total = sum(file.size - file.data_start for file in catalog.files)
     with _progress("verifying", total) as advance:
-        for file in catalog.files:
-            try:
-                with file_errors(f"read {file.path}"):
-                    blocks = [(file, block) for block in file.blocks]
-                    for first in range(0, len(blocks), 64):
-                        check_blocks(blocks[first : first + 64])
-                        advance(len(blocks[first : first + 64]) * BLOCK_BYTES)
-            except CheckpointError as error:
-                problems.append(str(error))
+        problems = damage_in(catalog, advance)
     if problems:
         raise CheckpointError("\n".join(problems))
     checked = "checksums match" if catalog.manifest else "headers are sound; these files carry no checksums"
@@ -85,12 +79,31 @@ def verify(args: argparse.Namespace) -> int:
 
 def merge(args: argparse.Namespace) -> int:
     catalog = open_catalog(args.path)
-    tensors = merging.chosen_tensors(catalog, args.with_optimizer)
-    total = sum(tensor.entry.nbytes for tensor in tensors)
+    with file_errors(f"read {catalog.path}"):
+        outputs = selection.select(catalog, args.with_optimizer, args.dtype and named(args.dtype))
+    for old, new in args.rename:
+        outputs = selection.renamed(outputs, old, new)
+    for wrapper in WRAPPERS if args.config_from else ():  # `from_pretrained` knows the model without them
+        while any(wrapper in output.entry.name.split(".")[:-1] for output in outputs):
+            outputs = selection.renamed(outputs, f"{wrapper}.", "")
+    total = sum(output.entry.nbytes for output in outputs)
     with _progress("merging", total) as advance:
-        merging.merge(tensors, as_path(args.out), args.max_shard_size, advance)
+        config_from = args.config_from and as_path(args.config_from)
+        merging.merge(outputs, as_path(args.out), args.max_shard_size, advance, config_from)
     target = f"the folder {args.out}" if os.path.isdir(args.out) else args.out
-    print(f"wrote {counted(len(tensors), 'tensor')}, {size_text(total)}, to {target}")
-    if left_out := len(catalog.tensors) - len(tensors):
-        print(f"left out {counted(left_out, 'tensor')} of optimizer state; --with-optimizer includes them")
+    print(f"wrote {counted(len(outputs), 'tensor')}, {size_text(total)}, to {target}")
+    if catalog.state and not args.with_optimizer:
+        print(f"left out {counted(len(catalog.state), 'tensor')} of optimizer state; --with-optimizer includes them")
     return 0
+
+
+def diff(args: argparse.Namespace) -> int:
+    first, second = open_catalog(args.first), open_catalog(args.second)
+    total = sum(tensor.entry.nbytes for name, tensor in first.tensors.items() if name in second.tensors)
+    with _progress("comparing", total) as advance, file_errors("compare them"):
+        found = list(differences(first, second, args.atol, not args.without_optimizer, advance))
+    if rows := [list(row) for row in found if row[1]]:
+        print(f"{table(rows, right=0)}\n{len(rows):,} of {counted(len(found), 'tensor')} differ")
+    else:
+        print(f"no difference{f' above {args.atol:g}' * bool(args.atol)} in {counted(len(found), 'tensor')}")
+    return 1 if rows else 0

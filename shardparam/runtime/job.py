@@ -20,6 +20,7 @@ from shardparam.runtime import launcher, watch
 _ELECTION_SECONDS = 0.2
 _JOIN_AT_EXIT_SECONDS = 10.0
 _LINGER_SECONDS = 1.0
+_SAVE_SECONDS = 60.0  # how long a rank that has failed lets a background save go on
 _exit = os._exit
 _leaving = threading.Event()
 _guarded: int | None = None  # the process whose failure and exit are handled; a forked child's are not
@@ -71,6 +72,30 @@ def release() -> None:
     _guarded = 0
 
 
+def finish_at_exit(world: Any, saving: Any) -> None:
+    """Note a save that goes on in the background. A simulation or a test finishes those of its own ranks."""
+    world.transport.home.saves[world] = saving
+    atexit.unregister(_finish_saves)
+    atexit.register(_finish_saves)
+
+
+def failure_of_saves(homes: list[ambient.Ambient]) -> str | None:
+    """Wait for the background saves of these ranks, given in order, and return why one has failed."""
+    failure = None
+    for here in reversed(homes):  # rank 0 waits for the others' reports, which a full disk may not take
+        while here.saves:
+            failure = here.saves.popitem()[1].finish_alone(failure) or failure
+    return failure
+
+
+def _finish_saves() -> None:
+    if failure := failure_of_saves([ambient.current()]):
+        abort(f"has ended, but its last save has failed: {failure}", 1)
+
+
+os.register_at_fork(after_in_child=lambda: ambient.current().saves.clear())
+
+
 def _on_exception(
     show: Callable[..., Any], kind: type[BaseException], error: BaseException, trace: TracebackType | None
 ) -> None:
@@ -96,6 +121,7 @@ def abort(what: str, status: int, show: Callable[[], Any] = lambda: None) -> NoR
         sys.stderr.write(f"shardparam: rank {rank} {what}; ending the job\n")
         show()
         sys.stderr.flush()
+        _give_saves_time()
         unlink_shared_memory()
         time.sleep(0.1)  # launchers drop output that they have not forwarded when a rank aborts
     finally:
@@ -109,6 +135,12 @@ def abort(what: str, status: int, show: Callable[[], Any] = lambda: None) -> NoR
         if launch and launch.launcher.startswith("a PMI "):
             os.kill(os.getpid(), signal.SIGKILL)  # no launcher overlooks a signal
         _exit(status)
+
+
+def _give_saves_time() -> None:
+    deadline = time.monotonic() + _SAVE_SECONDS
+    while not all(saving.done() for saving in ambient.current().saves.values()) and time.monotonic() < deadline:
+        time.sleep(0.02)
 
 
 def unlink_shared_memory() -> None:
@@ -125,6 +157,7 @@ def _wait_for_turn(transport: watch.WatchedTransport) -> None:
         watch.serve_until(lambda: False, _ELECTION_SECONDS)
         if transport.rank < min(transport.crashed, default=transport.size):
             return
+    _give_saves_time()
     time.sleep(5)  # the rank that speaks ends this one long before
 
 
@@ -161,6 +194,7 @@ def _leave(seconds: float = float("inf")) -> bool:
 
     Returns false if that took more than `seconds`.
     """
+    _finish_saves()
     _leaving.set()
     with contextlib.suppress(Exception):  # JAX reports it by itself
         ambient.current().owner.catch_up()

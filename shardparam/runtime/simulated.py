@@ -1,7 +1,10 @@
 """The simulated back end: a thread per rank, of which only one runs at a time."""
 
+import concurrent.futures
+import contextlib
 import contextvars
 import inspect
+import queue
 import sys
 import threading
 from collections import defaultdict, deque
@@ -10,16 +13,17 @@ from sys import _current_frames  # documented, despite its name
 from typing import Any, TypeVar
 
 from shardparam.base import ambient
-from shardparam.base.errors import CollectiveError, check_integer
+from shardparam.base.errors import CheckpointError, CollectiveError, check_integer
 from shardparam.base.text import name_ranks
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.lanes import Lane
 from shardparam.comm.transport import report_seconds, user_line
-from shardparam.runtime import jax_threads, workers
+from shardparam.runtime import jax_threads, job, workers
 from shardparam.runtime.process_state import ProcessState
 from shardparam.runtime.simulated_transport import SimulatedTransport
 
 Result = TypeVar("Result")
+Errand = Callable[[], object]
 
 
 class _Released(BaseException):
@@ -29,6 +33,7 @@ class _Released(BaseException):
 class _Simulation:
     def __init__(self, size: int, ranks_per_host: int, state: ProcessState) -> None:
         self.size, self.state, self._hosts = size, state, tuple(rank // ranks_per_host for rank in range(size))
+        self._outer = ambient.current().in_main_thread
         self.due: deque[Lane] = deque()
         self.ranks: list[SimulatedTransport] = []
         self.ready: deque[SimulatedTransport] = deque()
@@ -36,7 +41,7 @@ class _Simulation:
         self.turns = 0
         self.results: list[Any] = [None] * size
         self.error: BaseException | None = None
-        self.over = threading.Event()
+        self._errands: queue.SimpleQueue[Errand | None] = queue.SimpleQueue()  # `None` once all ranks have ended
         self._patience = 5.0 * (size > 1)  # seconds, for what a rank leaves running, such as a last save
 
     def add_rank(self, work: Callable[[], Any]) -> None:
@@ -44,7 +49,7 @@ class _Simulation:
         here = ambient.current().child()
         ambient.CURRENT.set(here)
         rank = SimulatedTransport(len(self.ranks), self._hosts, self)
-        here.world = Communicator.over(rank)
+        here.world, here.in_main_thread = Communicator.over(rank), self.in_main_thread
         context = contextvars.copy_context()
         rank.thread = threading.Thread(
             target=context.run, args=(self.run_rank, rank, work), daemon=True,
@@ -117,7 +122,7 @@ class _Simulation:
         self.turns += 1
         self.state.switch(leaving.rank if leaving else None, following.rank if following else None)
         if following is None:
-            self.over.set()
+            self._errands.put(None)
         elif following.thread and following.thread.ident is None:
             self._start(following, following.thread)
         else:
@@ -153,11 +158,31 @@ class _Simulation:
             f"same collective calls, so look for an early exit, an `if rank == 0`, or unequal batch counts:{lines}"
         )
 
+    def in_main_thread(self, work: Callable[[], Result]) -> Result:
+        """For a rank: have the thread that began the simulation do something, as only it may set a signal's handler."""
+        done: concurrent.futures.Future[Result] = concurrent.futures.Future()
+
+        def errand() -> None:
+            try:
+                done.set_result(self._outer(work))
+            except BaseException as error:
+                done.set_exception(error)
+
+        self._errands.put(errand)
+        return done.result()
+
+    def _is_over_within(self, seconds: float) -> bool:
+        with contextlib.suppress(queue.Empty):
+            while errand := self._errands.get(timeout=seconds):
+                errand()
+            return True
+        return False
+
     def supervise(self) -> None:
         seconds, turns = report_seconds(), 1
         try:
             self.pass_turn(None)
-            while not self.over.wait(seconds):
+            while not self._is_over_within(seconds):
                 running = self.running
                 if running and turns == self.turns and any(rank.awaited for rank in self.ranks):
                     assert running.thread and running.thread.ident
@@ -166,7 +191,7 @@ class _Simulation:
                 turns = self.turns
         except KeyboardInterrupt as interrupt:
             self.error = interrupt  # the running rank stops at its next collective
-            self.over.wait(1)
+            self._is_over_within(1)
             raise
 
 
@@ -188,9 +213,11 @@ def run_ranks(work: Callable[[], Result], ranks: int, per_host: int | None, stat
     with workers.passing_on_ranks(), jax_threads.pool_for(ranks):
         simulation.supervise()
     for rank in simulation.ranks:
+        rank.home.at_end.close()
         if rank.thread and rank.thread.ident:
             rank.thread.join()
-    results, error = simulation.results, simulation.error
+    failure = job.failure_of_saves([rank.home for rank in simulation.ranks])
+    results, error = simulation.results, simulation.error or (CheckpointError(failure) if failure else None)
     simulation.results, simulation.error = [], None  # transports outlive the simulation, and would keep these
     if error is not None:
         raise error

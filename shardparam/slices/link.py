@@ -49,6 +49,10 @@ class Link(ABC):
         """The other names of a tied weight."""
 
     @abstractmethod
+    def spellings(self, name: str) -> list[str]:
+        """The other names under which the library would find a weight in a file."""
+
+    @abstractmethod
     def contradiction(self, stored_name: str) -> str | None:
         """How a stored name that the model lacks shows another architecture, if it does."""
 

@@ -18,6 +18,7 @@ from shardparam.torch.inventory import Entry, Kind, Structure, take_inventory
 
 _CONTAINERS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.ParameterList)
 _NOW_COMPUTED = ("rotary_emb.inv_freq", "position_ids")  # buffers that Hugging Face's models once stored
+_OLD_NAMES = [("LayerNorm.weight", "LayerNorm.gamma"), ("LayerNorm.bias", "LayerNorm.beta")]  # as BERT's files have
 
 
 class Tie:
@@ -155,7 +156,25 @@ class ModuleLink(Link):
     def other_names(self, slice: Slice) -> list[str]:
         return self.ties[slice].entry.names[1:]
 
+    @property
+    def _base_prefix(self) -> str:
+        """Under which a Hugging Face model with a head holds its base model. Either loads the other's files."""
+        prefix = getattr(_unwrapped(self.module), "base_model_prefix", None)
+        return f"{prefix}." if isinstance(prefix, str) and prefix else ""
+
+    def spellings(self, name: str) -> list[str]:
+        if not (prefix := self._base_prefix):
+            return []
+        names = [name, name.removeprefix(prefix) if name.startswith(prefix) else prefix + name]
+        return names + [name.removesuffix(new) + old for name in names for new, old in _OLD_NAMES if name.endswith(new)]
+
     def contradiction(self, stored_name: str) -> str | None:
+        prefix, root = self._base_prefix, _unwrapped(self.module)
+        if any(re.search(p, stored_name) for p in getattr(root, "_keys_to_ignore_on_load_unexpected", None) or ()):
+            return None
+        children, first = registries(root)[2], stored_name.partition(".")[0]
+        if prefix and first not in children:
+            stored_name = prefix + stored_name if prefix[:-1] in children else stored_name.removeprefix(prefix)
         *path, leaf = stored_name.split(".")
         if stored_name.endswith(_NOW_COMPUTED):
             return None

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import shardparam as sp
-from shardparam.checkpoint import saving
+from shardparam.checkpoint import shard
 
 
 def pair():
@@ -19,7 +19,7 @@ def pair():
 
 def test_a_save_between_two_assignments_is_refused(tmp_path, monkeypatch):
     owner = sp.world().operation
-    params, has_begun, write_file = pair(), threading.Event(), saving.write_file
+    params, has_begun, write_file = pair(), threading.Event(), shard.write_file
 
     def write_once_the_loop_waits(*args):
         has_begun.set()
@@ -27,7 +27,7 @@ def test_a_save_between_two_assignments_is_refused(tmp_path, monkeypatch):
             time.sleep(0.001)
         return write_file(*args)
 
-    monkeypatch.setattr(saving, "write_file", write_once_the_loop_waits)
+    monkeypatch.setattr(shard, "write_file", write_once_the_loop_waits)
     params["a"].data = np.ones(4)
     with ThreadPoolExecutor(1) as pool:
         save = pool.submit(sp.save, tmp_path / "c", params)

@@ -1,20 +1,17 @@
 """Saves that fail: the old checkpoint or the new one is there, whole."""
 
-import builtins
-import contextlib
-import errno
 import itertools
 import os
 import signal
-import sys
+from pathlib import Path
 from unittest import mock
 
 import jobs
 import numpy as np
 import pytest
+from disks import disk_is_full, failing, kill
 
 import shardparam as sp
-from shardparam.checkpoint import folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:cannot remove")
 
@@ -29,43 +26,6 @@ def loaded(path):
     value = sp.load(path, params)
     assert all((p.data == value).all() for p in params)
     return value
-
-
-def disk_is_full():
-    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-
-def kill():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-@contextlib.contextmanager
-def failing(rank, number, fault, can_swap):
-    """Call `fault` in place of `rank`'s file operation `number`. Yields a list that is filled if it came to that."""
-    counter, hit, real_open = itertools.count(), [], open
-
-    def guarded(function):
-        def call(*args, **kwargs):
-            if sp.world().rank == rank and next(counter) == number:
-                hit.append(function)
-                fault()
-            return function(*args, **kwargs)
-
-        return call
-
-    @contextlib.contextmanager
-    def opened(*args, **kwargs):
-        with guarded(real_open)(*args, **kwargs) as file:
-            yield mock.Mock(wraps=file, write=guarded(file.write))
-
-    with contextlib.ExitStack() as stack:
-        for name in ("mkdir", "rename", "fsync", "unlink", "rmdir", "chmod"):
-            stack.enter_context(mock.patch.object(os, name, guarded(getattr(os, name))))
-        stack.enter_context(mock.patch.object(builtins, "open", opened))
-        stack.enter_context(
-            mock.patch.object(folder, "_exchange", guarded(folder._exchange) if can_swap else lambda *_: False)
-        )
-        yield hit
 
 
 def fail_in_turn(root, rank, attempt):
@@ -109,7 +69,7 @@ def kill_in_turn(root, rank, can_swap):
             os._exit(0)
         return os.waitpid(child, 0)[1] == signal.SIGKILL
 
-    return fail_in_turn(root, rank, attempt)
+    return fail_in_turn(Path(root), rank, attempt)
 
 
 HERE = f"import runpy, pathlib\nhere = runpy.run_path({__file__!r})\nwhere = pathlib.Path(sys.argv[1])\n"
@@ -119,16 +79,16 @@ FINDS_HELPERS = {"PYTHONPATH": str(jobs.ROOT / "tests")}
 @pytest.mark.parametrize("can_swap", [True, False])
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_kill_at_each_file_operation(rank, can_swap, tmp_path):
-    path = jobs.script(tmp_path, f"{HERE}print(here['kill_in_turn'](where, {rank}, {can_swap}))")
-    found = jobs.passes([sys.executable, path, tmp_path / "root"], env=FINDS_HELPERS)
-    assert found.strip() == str({1} if rank else {1, 2})
+    assert jobs.in_new_process(kill_in_turn, str(tmp_path / "root"), rank, can_swap) == ({1} if rank else {1, 2})
 
 
 @pytest.mark.launches
 @pytest.mark.parametrize(("rank", "number", "fault"), [(1, 2, "kill"), (0, 12, "kill"), (1, 2, "disk_is_full")])
 def test_real_ranks_that_fail(rank, number, fault, tmp_path):
     sp.simulate(save, tmp_path / "c", 1, ranks=3)
-    code = f"sp.world()\nwith here['failing']({rank}, {number}, here[{fault!r}], True): here['save'](where, 2)"
+    code = (
+        f"import disks\nsp.world()\nwith disks.failing({rank}, {number}, disks.{fault}, True): here['save'](where, 2)"
+    )
     command = jobs.launch("run", 2, jobs.script(tmp_path, HERE + code), tmp_path / "c")
     assert jobs.run(command, env=FINDS_HELPERS).status != 0
     assert loaded(tmp_path / "c") in (1, 2)

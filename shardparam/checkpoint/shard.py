@@ -1,0 +1,123 @@
+"""`Shard`: the file that one rank writes for a save."""
+
+import json
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from shardparam.base import allocation, pages
+from shardparam.base.addresses import address
+from shardparam.base.errors import CheckpointError
+from shardparam.checkpoint import manifest
+from shardparam.checkpoint.contents import Contents
+from shardparam.checkpoint.pinned_file import pin_file
+from shardparam.checkpoint.safetensors_file import (
+    BLOCK_BYTES,
+    SHARDING_KEY,
+    Checksums,
+    Entry,
+    hashed,
+    in_file_order,
+    write_file,
+)
+from shardparam.checkpoint.staging import proof
+from shardparam.checkpoint.stored_file import RecentBlocks, StoredFile
+from shardparam.layout.boxes import Box, overlaps, part, shape_of, whole
+from shardparam.parameters.variable import Variable
+
+_LEAST_CUT_BYTES = 4096  # smaller slices go whole, to each replica in turn
+
+
+class _Part(NamedTuple):
+    variable: Variable
+    stored: Box  # in the stored tensor
+    local: Box  # in the slice
+
+    def values(self) -> np.ndarray:
+        v = self.variable
+        return part(v.data if v.is_init else v.preview(v.slice.world.rank), self.local)  # unused state stays lazy
+
+
+def _parts(contents: Contents, from_lowest: set[str]) -> Iterator[tuple[str, _Part]]:
+    """What this rank writes. Between them, the ranks write each element once; some `from_lowest` replicas."""
+    rank = contents.world.rank
+    for turn, (key, v) in enumerate(contents.variables.items()):
+        everything = whole(v.slice_shape)
+        if v.slice.placement.layerwise:
+            yield manifest.copy_name(key, rank), _Part(v, everything, everything)
+        elif not all(v.shape):
+            if rank == 0:
+                yield key, _Part(v, whole(v.shape), everything)
+        elif all(v.slice_shape):
+            replicas, alike = v.slice.replicas, key not in from_lowest
+            if len(replicas) > 1 and alike and v.data.nbytes >= _LEAST_CUT_BYTES:
+                share = v.slice.placement.shares().box(rank)
+                yield from ((key, _Part(v, share, local)) for _, local, _ in overlaps(v.slices, [(None, share)]))
+            elif rank == replicas[turn % len(replicas) if alike else 0]:
+                yield key, _Part(v, v.slices, everything)
+
+
+def _copies(arrays: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """The same bytes, a block at a time, in memory that no other thread writes to between checksum and write."""
+    room = np.empty(BLOCK_BYTES, np.uint8)
+    for array in arrays:
+        raw = array.reshape(-1).view(np.uint8)
+        for start in range(0, len(raw), BLOCK_BYTES):
+            block = raw[start : start + BLOCK_BYTES]
+            room[: len(block)] = block
+            yield room[: len(block)]
+
+
+class Shard:
+    def __init__(self, contents: Contents, from_lowest: set[str]) -> None:
+        self._owner, self._name = contents.world.operation, manifest.shard_name(contents.world.rank)
+        self._parts = parts = dict(_parts(contents, from_lowest))
+        self._entries = in_file_order(Entry.of(name, p.variable.dtype, shape_of(p.stored)) for name, p in parts.items())
+        self._snapshot: np.ndarray | None = None
+
+    def _arrays(self) -> Iterator[np.ndarray]:
+        return (self._parts[entry.name].values() for entry in self._entries)
+
+    @property
+    def _is_exposed(self) -> bool:
+        """Whether another thread may write to `data` by itself."""
+        return len(self._owner.threads()) > 1
+
+    def _refuse_changes(self, is_unchanged: bool) -> None:
+        if not is_unchanged or self._owner.has_interrupted_assignments():
+            raise CheckpointError(
+                "another thread changed the parameters while they were saved, so nothing was replaced; "
+                "save between updates, or update with an optimizer of sp.optim, which waits for a save"
+            )
+
+    def take_snapshot(self) -> None:
+        """From now on the parameters may change."""
+        edges = np.cumsum([0, *(entry.nbytes for entry in self._entries)]).tolist()
+        try:
+            snapshot = allocation.zeros((edges[-1],), np.dtype(np.uint8))
+        except MemoryError as error:
+            raise CheckpointError(f"cannot take a snapshot ({error}); save with wait=True, which needs none") from None
+        for array, start, stop in zip(self._arrays(), edges, edges[1:]):
+            snapshot[start:stop] = array.reshape(-1).view(np.uint8)
+        if self._is_exposed:
+            at, pairs = address(snapshot), zip(self._arrays(), edges)
+            self._refuse_changes(all(pages.are_equal(address(a), at + start, a.nbytes) for a, start in pairs))
+        self._snapshot = snapshot
+
+    def write(self, folder: str) -> Checksums:
+        """Durably, and read its header back."""
+        offsets = {name: {"saved_offsets": [side.start for side in p.stored]} for name, p in self._parts.items()}
+        metadata = {"format": "pt", "shardparam": str(manifest.VERSION), SHARDING_KEY: json.dumps(offsets)}
+        path, snapshot, self._snapshot = os.path.join(folder, self._name), self._snapshot, None
+        if snapshot is not None or not self._is_exposed:
+            sums = write_file(path, self._entries, metadata, self._arrays() if snapshot is None else [snapshot])
+        else:
+            sums, again = write_file(path, self._entries, metadata, _copies(self._arrays())), list[str]()
+            for _ in hashed(self._arrays(), again):
+                pass
+            self._refuse_changes(again == sums.blocks)
+        with proof():
+            StoredFile(path, pin_file(path), sums, RecentBlocks())
+        return sums

@@ -113,6 +113,8 @@ def _world_of(transport: Any) -> Iterator[None]:
         ambient.CURRENT.reset(token)
         watch.serve_until(transport.finish())
         transport.close()
+    if transport.undelivered:
+        raise CollectiveError(transport.undelivered)
 
 
 @pytest.hookimpl(tryfirst=True)

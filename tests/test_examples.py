@@ -68,3 +68,18 @@ def test_an_exact_run_has_the_same_bits_after_it_moves_to_fewer_ranks(tmp_path):
 
     halfway = digest("run", 4, 10, "--checkpoint", tmp_path)
     assert digest("run", 3, 20, "--checkpoint", tmp_path) == digest("simulate", 1, 20) != halfway
+
+
+@pytest.mark.parametrize(
+    ("name", "option"), [("pipeline", "--stages"), ("experts", "--ep"), ("recommender", "--shards")]
+)
+def test_placed_examples_equal_one_process_and_resume_under_another_placement(name, option, tmp_path):
+    def losses(how, ranks, size, steps, *words):
+        out = jobs.passes(jobs.launch(how, ranks, EXAMPLES / f"{name}.py", option, size, "--steps", steps, *words))
+        return [float(loss) for loss in re.findall(r"loss (\S+)", out)]
+
+    if name == "experts":
+        pytest.importorskip("torch")
+    alone, first = losses("simulate", 1, 1, 30), losses("run", 4, 2, 20, "--checkpoint", tmp_path)
+    assert first + losses("simulate", 3, 3, 30, "--checkpoint", tmp_path) == pytest.approx(alone, rel=1e-3)
+    assert alone[-1] < 0.95 * alone[0]

@@ -15,7 +15,8 @@ SPLITS = [(), ("tp",), ("dp",), ("tp", "dp")]
 class Tracked:
     """A parameter, and what one process knows of it: global values, and each rank's part of the gradient."""
 
-    def __init__(self, number, rng, mesh):
+    def __init__(self, number, rng, mesh, is_placed):
+        self.is_placed = is_placed  # then `tp` has stages, and `dp` may be routed
         self.number, self.mesh, self.ranks = number, mesh, range(sp.world().size)
         self.shape = tuple(rng.choice([0, 1, 2, 7, 8, 9, 31], rng.integers(4), p=[0.04, *[0.16] * 6]).tolist())
         dtype = FLOATS[rng.integers(4)]
@@ -32,11 +33,16 @@ class Tracked:
         split = SPLITS[rng.integers(4)] if self.shape else ()
         for axis in split:
             entries[rng.integers(len(entries))].append(axis)
-        self.p.partial_grad = ()
-        self.p.reshard(self.mesh.layout(*map(tuple, entries)))
-        self.is_partial, self.is_sharded = "tp" not in split and rng.random() < 0.4, "dp" in split
-        self.p.partial_grad = ("tp",) * self.is_partial
+        stages = {"tp": [0, -1, (0, -1)][rng.integers(3)]} if self.is_placed and rng.random() < 0.7 else {}
+        self.p.partial_grad = self.p.routed = ()
+        self.p.reshard(self.mesh.at(**stages).layout(*map(tuple, entries)))
+        self.is_partial, self.is_sharded = "tp" not in split and (self.is_placed or rng.random() < 0.4), "dp" in split
+        self.is_routed = self.is_sharded and self.is_placed and rng.random() < 0.5
+        self.p.partial_grad, self.p.routed = ("tp",) * self.is_partial, ("dp",) * self.is_routed
         self.layout = self.p.layout
+        self.ranks = [rank for rank in range(sp.world().size) if self.layout.holds(rank)]
+        self.stages = len({rank % self.tp for rank in self.ranks})
+        self.has_routed_rows = self.is_routed and entries[0] == ["dp"] and self.shape[0] and rng.random() < 0.7
 
     def clear(self):
         self.local, self.done = {}, None  # by rank; and what has been averaged already
@@ -55,6 +61,9 @@ class Tracked:
         """A rank's gradient as it gives it, and as a dense global array."""
         box, whole = self.box(rank, gathered), noise((*seed, self.number, rank), self.shape, self.p.dtype)
         dense = np.zeros(self.shape)
+        if self.is_routed:
+            sparse = self.has_routed_rows
+            box = (slice(0, self.shape[0]), *box[1:]) if sparse else box
         if not (sparse and self.shape and box[0].stop > box[0].start):
             dense[box] = whole[box]
             return whole[box], dense
@@ -68,7 +77,9 @@ class Tracked:
         total, samples = np.zeros(self.shape), np.zeros(self.shape)
         for rank in self.ranks:
             total += weights[rank] * terms.get(rank, 0)
-            samples[self.box(rank, gathered)] += weights[rank] / (self.tp if self.is_partial else 1)
+            samples[self.box(rank, gathered or self.is_routed)] += weights[rank] / (
+                self.stages if self.is_partial else 1
+            )
         return total / np.where(samples, samples, 1)
 
     def add_done(self, gradient):
@@ -91,19 +102,25 @@ class Program:
     def __init__(self, seed, folder):
         self.rng, self.folder, self.rank, self.turn = np.random.default_rng(seed), folder, sp.world().rank, 0
         self.mesh = two_axes()
-        self.tracked = [Tracked(number, self.rng, self.mesh) for number in range(5)]
+        self.tracked = [Tracked(number, self.rng, self.mesh, seed % 2) for number in range(5)]
         self.params = sp.ParameterTuple(t.p for t in self.tracked)
+        self.anchor = sp.Parameter(0.0, "anchor", layout=self.mesh.layout()).init_data()  # so that no tuple is empty
         self.optimizer = self.make_optimizer()
 
     def make_optimizer(self):
         return sp.optim.Adam(self.params, RATE, BETA1, BETA2, EPSILON)
 
+    def unrouted(self):
+        return sp.ParameterTuple([self.anchor, *self.params.select(lambda p: not p.routed)])
+
     def some(self, among):
         return [t for t in among if self.rng.random() < 0.6 and t.p.requires_grad]
 
     def draw_weights(self, least=1):
-        """Equal along `tp`, whose ranks have the same samples."""
-        return np.repeat(self.rng.integers(least, 5, self.mesh.dev_mat[0]), self.mesh.dev_mat[1])
+        """Equal along `tp`, whose ranks have the same samples, and along `dp` if a dense gradient mixes them."""
+        weights = np.repeat(self.rng.integers(least, 5, self.mesh.dev_mat[0]), self.mesh.dev_mat[1])
+        is_mixed = any(t.is_routed and not t.has_routed_rows for t in self.tracked)
+        return np.full_like(weights, weights[0]) if is_mixed else weights
 
     def give(self, chosen, assign=False, gathered=False):
         """Make gradients on some ranks, and return them by parameter and rank."""
@@ -127,7 +144,7 @@ class Program:
             t.local = {rank: t.local.get(rank, 0) + terms.get(rank, 0) for rank in {*t.local, *terms}}
 
     def gather(self):
-        with self.params.gathered("dp", self.weights[self.rank]):
+        with self.unrouted().gathered("dp", self.weights[self.rank]):
             given = self.give(self.some(self.in_blocks), gathered=True)
         for t, terms in given.items():
             t.add_done(t.mean(terms, self.weights, gathered=True))
@@ -145,7 +162,7 @@ class Program:
 
     def divide_the_work(self):
         """A parameter that is split along `dp` gets one step's gradients either in blocks or by its slices."""
-        blocks = [t.is_sharded and self.rng.random() < 0.7 for t in self.tracked]
+        blocks = [t.is_sharded and not t.is_routed and self.rng.random() < 0.7 for t in self.tracked]
         self.by_hand = [t for t, chosen in zip(self.tracked, blocks) if not chosen]
         self.in_blocks = [t for t, chosen in zip(self.tracked, blocks) if chosen or not t.is_sharded]
 
@@ -168,7 +185,7 @@ class Program:
             total = sum(passes)
         for weights in self.optimizer.accumulate(passes, weight=lambda weights: weights[self.rank]):
             given = {False: self.give(self.some(self.by_hand))}
-            with self.params.gathered("dp"):
+            with self.unrouted().gathered("dp"):
                 given[True] = self.give(self.some(self.in_blocks), gathered=True)
             for gathered, by_parameter in given.items():
                 for t, terms in by_parameter.items():
@@ -200,7 +217,7 @@ class Program:
         for t in self.tracked:
             before = t.p.gather()
             t.move(self.rng)
-            same_bits(t.p.data, before[t.box(self.rank)])
+            same_bits(t.p.data, before[t.box(self.rank)] if self.rank in t.ranks else t.p.data[:0])
             t.p.data[...] = np.nan
         self.optimizer = self.make_optimizer()
         sp.load(self.folder, self.params, self.optimizer)
@@ -225,8 +242,8 @@ class Program:
         return results
 
 
-@pytest.mark.ranks(1, 2, 4, 6)
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.ranks(1, 2, 4, 6, ranks_per_host=3)
+@pytest.mark.parametrize("seed", range(12))
 def test_random_programs_equal_numpy_and_the_simulator(seed, shared_tmp_path, chunking):
     world = sp.world()
     results = Program(seed, shared_tmp_path / "here").run()

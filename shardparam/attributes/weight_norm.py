@@ -10,7 +10,7 @@ from shardparam.gradients import values
 from shardparam.init.initializer import Site
 from shardparam.init.meta import MetaTensor
 from shardparam.layout.boxes import Box
-from shardparam.layout.layout import Layout, ranks_along
+from shardparam.layout.layout import Layout
 from shardparam.parameters.parameter import Parameter
 from shardparam.parameters.replicas import Derived
 
@@ -33,12 +33,14 @@ def _dots(v: Parameter, dim: int | None, *others: np.ndarray) -> np.ndarray:
     from shardparam.attributes.norm_kernels import dots
 
     data, layout = v.slice.values("take the norm of"), v.slice.placement.grid
+    if not v.is_local:
+        return np.zeros((1 + len(others), *data.shape))
     before, kept, after = _sizes(data, dim)
     sums = np.zeros((1 + len(others), kept))
     for other, out in zip((data, *others), sums):
         dots(data.dtype, address(data), address(other), before, after, out)
     world = v.slice.world
-    group = world.among(ranks_along(layout.dev_mat, _crossed_axes(v, dim), world.rank))
+    group = world.among(layout.along(_crossed_axes(v, dim), world.rank))
     with group.operation:
         group.agree(f"the weight norm of {v.name!r} ({v.slice.declaration}, dim={dim}){' backward' * len(others)}")
         return group.all_reduce(sums).reshape(len(sums), *(n if d == dim else 1 for d, n in enumerate(data.shape)))

@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import numpy as np
+import xxhash
 
 from shardparam.base import allocation
 from shardparam.base.addresses import address, dense
-from shardparam.base.dtypes import FLOATS, NAMES, as_array, widened
-from shardparam.base.errors import check_integer
+from shardparam.base.dtypes import FLOATS, NAMES, as_array, named, widened
+from shardparam.base.errors import CollectiveError, WrongTypeError, check_integer
 from shardparam.comm import tree
 from shardparam.comm.exchange import Exchange, Fold, FromRoot, Sum
 from shardparam.comm.group import Group
 from shardparam.comm.plan import Plan, broadcast_edges
-from shardparam.comm.transport import Traffic, Transport
+from shardparam.comm.transport import Traffic, Transport, user_line
 from shardparam.comm.views import end_to_end, move, spread
 from shardparam.layout.boxes import Shape, along, cut, piece_of
 from shardparam.layout.placement import piece_edges
@@ -143,8 +144,7 @@ class Communicator(Group):
     def broadcast(self, x: Any, root: int = 0) -> Any:
         """Collective over this communicator: a copy of `root`'s `x`. All pass the same shape and dtype."""
         array = as_array(x, "broadcast")
-        if not 0 <= check_integer(root, "broadcast's root") < self.size:
-            raise ValueError(f"broadcast: root {root} is not a rank of this communicator, which has {self.size}")
+        self._check_rank(root, "broadcast", "root")
         call = _call("broadcast", array.dtype, array.shape, None, root=int(root))
         if array.nbytes <= _CARRIED_BYTES:
             raw = self.agree(call, array.tobytes() if self.rank == root else b"", bytes.__add__)
@@ -156,6 +156,63 @@ class Communicator(Group):
             plan = self._plan(out.dtype, tuple(edges.ravel().tolist()), False)
             Exchange(plan, FromRoot(root), distribute=_at(out)).finish()
         return out
+
+    def exchange(self, pieces: Any) -> list[np.ndarray]:
+        """Collective over this communicator: send `pieces[j]` to rank `j`, and return what each rank has sent here.
+
+        The arrays may have any shapes and dtypes.
+        """
+        listed = list(pieces) if isinstance(pieces, Iterable) else []
+        if len(listed) != self.size:
+            raise WrongTypeError(f"exchange takes an array for each of its {self.size} ranks, not {len(listed)}")
+        return self.exchange_for("exchange()", [as_array(piece, "exchange") for piece in listed])
+
+    @_alone
+    def exchange_for(self, call: str, pieces: list[np.ndarray]) -> list[np.ndarray]:
+        self.agree(call)
+        others = [j for j in range(self.size) if j != self.rank]
+        rides = {j for j in others if pieces[j].nbytes * self.size <= _CARRIED_BYTES}
+        labels = [(NAMES[x.dtype], x.shape, x.tobytes() if j in rides else None) for j, x in enumerate(pieces)]
+        arrived, awaited = [], []
+        for j, (name, shape, raw) in zip(others, self.swap_notes([labels[j] for j in others])):
+            if raw is None:
+                awaited.append((j, allocation.empty(shape, named(name))))
+            arrived.append(awaited[-1][1] if raw is None else np.ndarray(shape, named(name), raw).copy())
+        if awaited or len(rides) < len(others):
+            move(self, ((j, pieces[j]) for j in others if j not in rides), awaited)
+        arrived.insert(self.rank, own := allocation.empty(pieces[self.rank].shape, pieces[self.rank].dtype))
+        np.copyto(own, pieces[self.rank])
+        return arrived
+
+    @_alone
+    def send(self, x: Any, to: int) -> None:
+        """Send a copy of an array or a number to a rank of this communicator, without waiting for its `recv`."""
+        peer = self._peer(to, "send", "to")
+        self.transport.mail.send(self._number, peer, x, as_array(x, "send"), user_line())
+
+    @_alone
+    def recv(self, source: int) -> Any:
+        """Wait for the next array or number that a rank has sent to this one on this communicator, and return it."""
+        transport, peer = self.transport, self._peer(source, "recv", "source")
+        if peer == transport.rank and not transport.mail.has_arrived(self._number, peer):
+            raise CollectiveError(f"rank {peer} calls recv({source}), which is itself, but has sent itself nothing")
+        transport.call = f"recv({source})"
+        transport.run(transport.mail.receiving(self._number, peer))
+        return transport.mail.take(self._number, peer)
+
+    @functools.cached_property
+    def _number(self) -> int:
+        return xxhash.xxh3_64_intdigest(repr(self.ranks).encode())
+
+    def _check_rank(self, rank: Any, call: str, argument: str) -> None:
+        if not 0 <= check_integer(rank, f"{call}'s {argument}") < self.size:
+            raise ValueError(f"{call}: {argument} {rank} is not a rank of this communicator, which has {self.size}")
+
+    def _peer(self, rank: int, call: str, argument: str) -> int:
+        self._check_rank(rank, call, argument)
+        self.transport.check_home("this communicator")
+        self.transport.check_usable(f"{call}({rank})")
+        return self.ranks[rank]
 
     @_alone
     def lengths(self, call: str, length: int) -> list[int]:

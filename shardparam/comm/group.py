@@ -133,10 +133,14 @@ class Group:
 
     def _compare(self, call: str, value: Any, combine: Any, details: Details | None) -> tuple[Any, Any]:
         """The folded value, and two ranks' fingerprints if they differ."""
-        transport, mine = self.transport, (call, self._name, details and details.digest)
+        mine = (call, self._name, details and details.digest)
+        return self._undisturbed(call, self._in_pair if self.size == 2 else self._along_tree, mine, value, combine)
+
+    def _undisturbed(self, call: str, pass_notes: Callable[..., Any], *args: Any) -> Any:
+        transport = self.transport
         transport.call = call
         try:
-            outcome = (self._in_pair if self.size == 2 else self._along_tree)(mine, value, combine)
+            outcome = pass_notes(*args)
             transport.flush_notes()
         except BaseException:  # a note that is left over would be taken for that of the next call
             transport.failure = transport.failure or f"{call} was interrupted on rank {transport.rank}"
@@ -170,6 +174,17 @@ class Group:
     def collect(self, call: str, value: Any, details: Details | None = None) -> list[Any]:
         """Collective over the group: `agree`, and return every rank's value."""
         return self.agree(call, [value], operator.add, details)
+
+    def swap_notes(self, notes: list[Any]) -> list[Any]:
+        """Collective over the group, once agreed: send each other rank a small value, and return theirs."""
+        transport, peers = self.transport, [rank for rank in self.ranks if rank != self.transport.rank]
+
+        def swap() -> list[Any]:
+            for peer, note in zip(peers, notes):
+                transport.send_note(peer, note)
+            return [transport.receive_note(peer) for peer in peers]
+
+        return self._undisturbed(transport.call, swap) if peers else []
 
     def _receive(self, peer: int, mine: tuple[Any, ...]) -> Any:
         note = self.transport.receive_note(peer)

@@ -26,6 +26,7 @@ class Purpose(enum.IntEnum):
     FETCHES = 1
     MEANS = 2
     EARLY_SUMS = 3
+    MAIL = 4  # its messages are posted at once, and its jobs only wait for them
 
 
 class Job:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 from shardparam.base import ambient
 from shardparam.base.errors import CollectiveError
 from shardparam.comm.lanes import Job, Lane, Purpose, Span, Work
+from shardparam.comm.mail import Mail
 
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 
@@ -65,6 +66,7 @@ class Transport(ABC):
         self.promises: set[Callable[[], object]] = set()  # each starts background work that peers are counting on
         self.lanes = [Lane(purpose, self) for purpose in Purpose]
         self.in_line = self.lanes[Purpose.IN_LINE]
+        self.mail = Mail(self.lanes[Purpose.MAIL], rank)
         self._passing = Lane(Purpose.IN_LINE, self)
         # Of what this rank has sent: within its host, and between hosts.
         self.messages, self.data_bytes, self.notes, self.note_bytes = [0, 0], [0, 0], [0, 0], [0, 0]

@@ -8,6 +8,7 @@ import numpy as np
 from shardparam.comm.exchange import Sum
 from shardparam.comm.plan import Plan
 from shardparam.kernels.table import Expected, Table, Written
+from shardparam.layout.layout import Layout
 from shardparam.slices.slice import Slice
 
 
@@ -15,28 +16,42 @@ class Weighing(NamedTuple):
     """What decides the weights and the divisor of a sum."""
 
     ranks: tuple[int, ...]
-    dev_mat: tuple[int, ...] = ()
-    partial: tuple[int, ...] = ()  # the axes along which terms are parts of a sum
-    scattered: int | None = None  # the axis along which each term speaks for all ranks
+    mesh: Layout | None = None  # for the axes below
+    partial: tuple[int, ...] = ()  # along which terms are parts of a sum
+    scattered: int | None = None  # along which each term speaks for all ranks
+    routed: tuple[int, ...] = ()  # along which each term is the sum of all ranks' means
 
     @classmethod
-    def of(cls, slice: Slice, scattered: int | None = None) -> "Weighing":
-        placement = slice.placement
-        if scattered is None and (placement.layerwise or not placement.partial):
+    def of(cls, slice: Slice, scattered: int | None = None, is_sparse: bool = False) -> "Weighing":
+        """Sparse rows travel along the routed axes, so there their ranks are weighed as replicas are."""
+        placement, grid = slice.placement, slice.placement.grid
+        if scattered is None and (placement.layerwise or not (placement.partial or placement.routed)):
             return cls(slice.replicas)
-        return cls(slice.replicas, placement.grid.dev_mat, placement.partial_axes, scattered)
+        if is_sparse and placement.routed:
+            ranks = grid.along(tuple(sorted(grid.replica_axes + placement.routed_axes)), slice.world.rank)
+            return cls(ranks, grid.with_axes(()), placement.partial_axes, scattered)
+        return cls(slice.replicas, grid.with_axes(()), placement.partial_axes, scattered, placement.routed_axes)
 
     @property
-    def parts(self) -> int:
-        """How many ranks' terms make one sum."""
-        return math.prod(self.dev_mat[axis] for axis in self.partial)
+    def parts(self) -> float:
+        """How many ranks' terms make one rank's mean."""
+        return self.mesh.count(self.partial) / self.mesh.count(self.routed) if self.mesh else 1
+
+    def differ_along(self, axes: tuple[int, ...], by_rank: np.ndarray) -> bool:
+        """Whether the ranks that hold the gradient have different numbers along these axes."""
+        if not (axes and self.mesh):
+            return False
+        grid = by_rank.reshape(self.mesh.dev_mat)
+        for axis, chosen in enumerate(self.mesh.part or ()):
+            grid = grid.take(chosen, axis) if chosen else grid
+        return bool((grid.max(axes) != grid.min(axes)).any())
 
     def samples(self, weights: np.ndarray) -> np.ndarray:
         """By rank of the world, how many samples its term is the mean of."""
-        if self.scattered is None:
+        if self.scattered is None or self.mesh is None:
             return weights
-        grid = weights.reshape(self.dev_mat)
-        return np.broadcast_to(grid.sum(self.scattered, keepdims=True), self.dev_mat).ravel()
+        grid = weights.reshape(self.mesh.dev_mat)
+        return np.broadcast_to(grid.sum(self.scattered, keepdims=True), grid.shape).ravel()
 
     def factors(self, mean: bool, weights: np.ndarray | None) -> tuple[np.ndarray, float]:
         parts = self.parts
@@ -73,7 +88,7 @@ class DenseTerms:
             present = np.array([array is not None for array in earlier])
             self._earlier = Table([b if a is None else a for a, b in zip(earlier, arrays)], bucket.expected)
             self._earlier_at = bucket.plan.mine(self._earlier.at) * present[bucket.plan.tensors]
-        self.is_the_sum = not bucket.pending or (bucket.plan.group.size == 1 and not earlier)
+        self.is_the_sum = not bucket.pending or (bucket.plan.group.size == 1 and not earlier and factors[1] == 1)
 
     def stay_clear_of(self, written: Written) -> None:
         """Copy the terms that lie in memory which is about to change, as after `a.grad = b.data`."""

@@ -23,11 +23,12 @@ from shardparam.gradients import values
 from shardparam.gradients.block_means import by_shares, cut_rows
 from shardparam.gradients.buckets import Weighing
 from shardparam.gradients.gradient import Gradient
-from shardparam.gradients.sparse import SelectedRows, everyones_rows, reduce_rows
+from shardparam.gradients.rows import add_up, everyones_rows, refuse_strays
+from shardparam.gradients.sparse import SelectedRows
+from shardparam.gradients.stages import Stages, either
 from shardparam.gradients.values import Value
 from shardparam.kernels.table import Expected, Table
 from shardparam.layout.boxes import piece_of
-from shardparam.layout.layout import ranks_along
 from shardparam.layout.placement import piece_edges
 from shardparam.slices.slice import Slice
 
@@ -58,7 +59,9 @@ def _add_in_place(total: np.ndarray, term: np.ndarray) -> np.ndarray:
 def _refusal(gradients: list[Gradient]) -> Exception | None:
     """Why a loop over these cannot be exact."""
     links = {gradient.slice.link: None for gradient in gradients if gradient.slice.link}
-    reasons = [f"{g.slice.name!r} is layerwise" for g in gradients if g.slice.placement.layerwise and not g.frozen]
+    trained = [gradient.slice for gradient in gradients if not gradient.frozen]
+    reasons = [f"{slice.name!r} is layerwise" for slice in trained if slice.placement.layerwise]
+    reasons += [f"{slice.name!r} is routed" for slice in trained if slice.placement.routed]
     reason = next(filter(None, [*reasons, *(link.depends_on_batches() for link in links)]), None)
     return ValueError(f"accumulate cannot be exact: {reason}, which depends on the number of ranks") if reason else None
 
@@ -78,6 +81,7 @@ class ExactSums:
         self._world, self._gradients, self._details = world, gradients, details
         self._over = over = world.among(overs[world.rank])
         self._places = [ranks.index(rank) for rank, ranks in enumerate(overs)]
+        self._given: set[Gradient] = set()  # on this rank
         self._goes_on = True  # some rank may have another micro-batch
         if fault := world.agree("the start of an exact loop", _refusal(gradients), lambda a, b: a or b):
             raise fault
@@ -115,7 +119,7 @@ class ExactSums:
         if slice.placement.undone:
             return None
         grid, partial = slice.placement.grid, slice.placement.partial_axes
-        averaged = ranks_along(grid.dev_mat, tuple(a for a in grid.replica_axes if a not in partial), self._world.rank)
+        averaged = grid.along(tuple(a for a in grid.replica_axes if a not in partial), self._world.rank)
         if set(self._over.ranks) <= set(averaged):
             return None
         return ValueError(
@@ -132,6 +136,7 @@ class ExactSums:
         dense = frozenset(i for i, term in enumerate(terms) if isinstance(term, np.ndarray))
         sparse = frozenset(i for i, term in enumerate(terms) if isinstance(term, SelectedRows))
         fault = fault or next(filter(None, (self._misfit(slices[i]) for i in sorted(dense | sparse))), None)
+        self._given.update(keys[i][0] for i in dense | sparse)
         mine = _Offers(dense, sparse, (weight,), goes_on, fault)
         found: _Offers = self._world.agree(call, mine, _Offers.combine, details)
         if found.fault:
@@ -147,8 +152,9 @@ class ExactSums:
             self._add_dense(dtype, weights, *zip(*members))
         for i in sorted(found.sparse):
             term = terms[i]
-            rows = term.within(slices[i].box[0]) if isinstance(term, SelectedRows) else values.no_rows(slices[i])
-            everyone, by_row = everyones_rows(self._over, rows, weights)
+            rows = term if isinstance(term, SelectedRows) else values.no_rows(slices[i])
+            refuse_strays(slices[i], rows)
+            everyone, by_row = everyones_rows(self._over, rows.within(slices[i].box[0]), weights)
             gradient, turn = keys[i]
             side = gradient.slice.box[0]
             kept = by_row[(everyone.rows >= side.start) & (everyone.rows < side.stop)]
@@ -183,6 +189,9 @@ class ExactSums:
 
     def _publish(self) -> None:
         over, totals = self._over, self._world.collect("the end of an exact loop", math.fsum(self._weights))
+        stages = Stages([gradient.slice for gradient in self._gradients])
+        mine = stages.presence([g in self._given for g in self._gradients], 1) if any(self._weights) else {}
+        stages.check(self._world.agree("the end of an exact loop", mine, either))
         means: dict[Gradient, Value] = {}
         shares, pieces = [], list[list[np.ndarray]]([] for _ in range(over.size))
         for gradient in self._gradients:
@@ -215,4 +224,4 @@ class ExactSums:
         by_turn, (others, divisor) = self._sparse.pop(gradient), self._across(gradient.slice, totals)
         terms, weights = zip(*(pair for turn in sorted(by_turn) for pair in by_turn[turn]))
         mine = SelectedRows.joined(*terms).merged(np.concatenate(weights), divisor)
-        return reduce_rows(others, mine, np.ones(others.size), 1.0)
+        return add_up(others, mine, np.ones(others.size), 1.0)

@@ -12,12 +12,13 @@ import numpy as np
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.group import Details
 from shardparam.comm.plan import Plan
-from shardparam.gradients import survey, values
+from shardparam.gradients import rows, survey, values
 from shardparam.gradients.buckets import Bucket, DenseTerms, Weighing
 from shardparam.gradients.gradient import Gradient, Parts
 from shardparam.gradients.samples import Samples
-from shardparam.gradients.sparse import SelectedRows, reduce_rows
-from shardparam.gradients.survey import DENSE, FROZEN, LATE, PENDING, REDUCED, Findings, Survey
+from shardparam.gradients.sparse import SelectedRows
+from shardparam.gradients.stages import Stages
+from shardparam.gradients.survey import DENSE, FROZEN, LATE, PENDING, REDUCED, SPARSE, Findings, Survey
 from shardparam.gradients.values import Value
 from shardparam.slices import comparison
 from shardparam.slices.slice import Slice
@@ -50,6 +51,7 @@ class Reducer:
         self._layerwise = [i for i, slice in enumerate(slices) if slice.placement.layerwise]
         self._schedules: dict[Hashable, Schedule] = {}
         self._uncompared = [i for i, slice in enumerate(slices) if not slice.compared and slice.array is not None]
+        self._stages = Stages(slices)
         self._sample: comparison.Sample | None = None
 
     def begin(
@@ -74,7 +76,7 @@ class Reducer:
                     f"the ranks' weights {weights.tolist()} differ, but {samples.unweighted} before they were known; "
                     "make the gradients inside `for batch in opt.accumulate([batch], weight=len):`"
                 )
-            self._check_partial(schedule, weights, np.array([passes for _, passes in found.samples]))
+            self._check_weights(schedule, weights, np.array([passes for _, passes in found.samples]))
         sparse = [(entry[0], self._sparse_sum(*entry, mine, mean, weights)) for entry in schedule.sparse]
         return Sums(
             schedule, [self._terms(bucket, mine, mean, weights) for bucket in schedule.buckets], sparse, weights
@@ -95,10 +97,12 @@ class Reducer:
         if turn is not None:
             self._sample = self._sample or comparison.Sample(self.slices)
             digest += self._sample.digest(turn, mine.flags, FROZEN)
-        findings = (self._without_layerwise(mine.flags), mine.axes, [samples[:2]], mine.fault, digest)
+        stages = self._stages.presence(mine.flags, PENDING | REDUCED) if samples.weight != 0 else {}
+        findings = (self._without_layerwise(mine.flags), mine.axes, [samples[:2]], mine.fault, digest, stages)
         found = Findings(*self._world.agree(call, findings, survey.combine, details))
         if found.fault:
             raise found.fault.with_traceback(None)
+        self._stages.check(found.stages)
         return found
 
     def _check_replicas(self, found: Findings) -> None:
@@ -112,17 +116,19 @@ class Reducer:
             i = self._uncompared.pop()
             self.slices[i].compared = found.flags[i] != FROZEN
 
-    def _check_partial(self, schedule: Schedule, weights: np.ndarray, passes: np.ndarray) -> None:
+    def _check_weights(self, schedule: Schedule, weights: np.ndarray, passes: np.ndarray) -> None:
         firsts = [(b.indices[0], b.weighing) for b in schedule.buckets] + [entry[:2] for entry in schedule.sparse]
-        for i, (_, dev_mat, partial, _) in firsts:
-            grids = [by_rank.reshape(dev_mat) for by_rank in (weights, passes)] if partial else []
-            if any((grid.max(partial) != grid.min(partial)).any() for grid in grids):
-                slice = self.slices[i]
-                raise ValueError(
-                    f"{slice.name!r} has partial_grad={slice.placement.partial}, but the ranks' weights differ along "
-                    f"those axes (in all they are {weights.tolist()}); ranks that hold parts of one sum must pass the "
-                    "same weight, in each micro-batch"
-                )
+        for i, weighing in firsts:
+            name, placement = self.slices[i].name, self.slices[i].placement
+            for axes, option, advice in (
+                (weighing.partial, f"partial_grad={placement.partial}", "ranks that hold parts of one sum must pass"),
+                (weighing.routed, f"routed={placement.routed}", "scale the loss on each rank instead, and pass"),
+            ):
+                if weighing.differ_along(axes, weights) or weighing.differ_along(axes, passes):
+                    raise ValueError(
+                        f"{name!r} has {option}, but the ranks' weights differ along those axes (in all they are "
+                        f"{weights.tolist()}); {advice} the same weight, in each micro-batch"
+                    )
 
     def _schedule(self, found: Findings, mine: Survey) -> Schedule:
         flags = bytearray(found.flags)
@@ -139,7 +145,9 @@ class Reducer:
         schedule, buckets, rank = Schedule(survey.may_be_mixed(flags)), defaultdict(list), self._world.rank
         for i, (slice, flag) in enumerate(zip(self.slices, flags)):
             if flag & (PENDING | REDUCED):
-                weighing = Weighing.of(slice, axes.get(i))
+                weighing = Weighing.of(slice, axes.get(i), is_sparse=not flag & DENSE)
+                if flag & DENSE and flag & SPARSE and slice.placement.routed:
+                    raise values.mixed_routing(slice)
                 schedule.active.append(i)
                 if flag & DENSE:
                     buckets[weighing, slice.dtype, bool(flag & PENDING), not flag & LATE, self._kinds[i]].append(i)
@@ -184,6 +192,5 @@ class Reducer:
         assert isinstance(term, SelectedRows) and not isinstance(reduced, np.ndarray)
         if not pending:
             return reduced or nothing
-        group = self._world.among(weighing.ranks)
-        total = reduce_rows(group, term.within(slice.box[0]), *weighing.factors(mean, weights))
+        total = rows.reduce(slice, self._world.among(weighing.ranks), term, *weighing.factors(mean, weights))
         return reduced.joined(total).merged() if reduced else total

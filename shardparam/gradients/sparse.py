@@ -8,7 +8,6 @@ import numpy as np
 from shardparam.base.addresses import address, dense
 from shardparam.base.dtypes import FLOATS, as_array, read_only
 from shardparam.base.errors import WrongTypeError
-from shardparam.comm.communicator import Communicator
 
 
 class SelectedRows:
@@ -76,20 +75,3 @@ class SelectedRows:
         """The sum of several gradients, in new memory."""
         terms = (self, *others)
         return SelectedRows(np.concatenate([t.rows for t in terms]), np.concatenate([t.values for t in terms]))
-
-
-def everyones_rows(group: Communicator, mine: SelectedRows, weights: np.ndarray) -> tuple[SelectedRows, np.ndarray]:
-    """Collective over `group`: the ranks' rows one after another, and each row's weight. Only touched rows travel."""
-    if mine.dtype.itemsize > 2:  # 16-bit rows are rounded only once, at the end
-        mine = mine.merged()
-    rows = group.collect("the reduction of SelectedRows", mine.rows.tobytes())
-    everyone = SelectedRows(np.frombuffer(b"".join(rows), np.int64), group.all_gather(mine.values))
-    return everyone, np.repeat(weights, [len(raw) // 8 for raw in rows])
-
-
-def reduce_rows(group: Communicator, mine: SelectedRows, weights: np.ndarray, divisor: float) -> SelectedRows:
-    """Collective over `group`: the ranks' weighted sum over `divisor`, merged."""
-    if group.size == 1:
-        return mine.merged()
-    everyone, by_row = everyones_rows(group, mine, weights)
-    return everyone.merged(by_row, divisor)

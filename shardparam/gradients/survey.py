@@ -8,11 +8,14 @@ from shardparam.base.errors import CollectiveError
 from shardparam.comm.group import Group
 from shardparam.gradients.gradient import Gradient, Parts
 from shardparam.gradients.samples import Samples
+from shardparam.gradients.sparse import SelectedRows
+from shardparam.gradients.stages import Presence, either
 from shardparam.slices.slice import Slice
 
 # A byte of these for each gradient. The world's flags are the OR of all ranks'.
 PENDING, DENSE, REDUCED, UNREDUCED, FROZEN = 1, 2, 4, 8, 16
 LATE = 32  # it has not left, as it now is, during the backward pass
+SPARSE = 64  # it has rows that are still to be reduced
 _USUAL = bytearray([PENDING | DENSE | UNREDUCED | LATE])
 
 
@@ -49,6 +52,7 @@ class Survey:
         pending = parts.local is not None or parts.scattered is not None
         dense = any(isinstance(part, np.ndarray) for part in parts[:3])
         self.flags[i] = PENDING * pending | DENSE * dense | (UNREDUCED if parts.reduced is None else REDUCED) | LATE
+        self.flags[i] |= SPARSE * isinstance(parts.local, SelectedRows)
         self.unusual[i] = parts
 
 
@@ -60,13 +64,21 @@ class Findings(NamedTuple):
     samples: list[tuple[float | None, int]]  # by rank: its count, and the digest of its passes
     fault: Exception | None
     digest: int  # for `comparison.is_balanced`
+    stages: Presence
 
 
 def combine(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...]:
-    flags, axes, samples, fault, digest = first
+    flags, axes, samples, fault, digest, stages = first
     if flags != second[0]:
         flags = (np.frombuffer(flags, np.uint8) | np.frombuffer(second[0], np.uint8)).tobytes()
-    return flags, axes | second[1], samples + second[2], fault or second[3], digest + second[4]
+    return (
+        flags,
+        axes | second[1],
+        samples + second[2],
+        fault or second[3],
+        digest + second[4],
+        either(stages, second[5]),
+    )
 
 
 def may_be_mixed(world_flags: bytes) -> bool:

@@ -9,6 +9,7 @@ from shardparam.base.dtypes import FLOATS, as_array, read_only, widened
 from shardparam.base.errors import WrongTypeError
 from shardparam.gradients.sparse import SelectedRows
 from shardparam.slices.slice import Slice
+from shardparam.slices.tables import check_rows
 
 Value = np.ndarray | SelectedRows
 
@@ -18,6 +19,8 @@ def fitted(slice: Slice, value: Any) -> Value:
     slice.check_home()
     if slice.dtype not in FLOATS:
         raise WrongTypeError(f"{slice.name!r} is {slice.dtype} and can have no gradient; declare it with a float dtype")
+    if not slice.is_local and (isinstance(value, SelectedRows) or np.size(value)):
+        raise ValueError(f"rank {slice.world.rank} holds none of {slice.name!r}; give it a gradient only if is_local")
     if isinstance(value, SelectedRows):
         return _fitted_rows(slice, value)
     array = as_array(value, f"the gradient of {slice.name!r}")
@@ -38,9 +41,9 @@ def _fitted_rows(slice: Slice, sparse: SelectedRows) -> SelectedRows:
             f"the SelectedRows of {slice.name!r} has rows of shape {values.shape[1:]}, but its slice has shape "
             f"{slice.shape}; give values of the slice's width"
         )
-    if len(rows) and not 0 <= rows.min() <= rows.max() < shape[0]:
-        bad = rows.min() if rows.min() < 0 else rows.max()
-        raise ValueError(f"{slice.name!r} has no row {bad}; use global row numbers from 0 to {shape[0] - 1}")
+    check_rows(slice, rows)
+    if not set(slice.placement.routed_axes) <= set(slice.placement.grid.axes_by_dim[0]):
+        raise ValueError(f"{slice.name!r} is routed along another dim than its rows, so its gradient must be dense")
     if values.dtype == slice.dtype and values.shape[1:] == row_shape:
         return sparse
     return SelectedRows(rows, values.astype(slice.dtype).reshape(len(rows), *row_shape))
@@ -50,9 +53,18 @@ def no_rows(slice: Slice) -> SelectedRows:
     return SelectedRows([], np.empty((0, *slice.shape[1:]), slice.dtype))
 
 
+def mixed_routing(slice: Slice) -> ValueError:
+    return ValueError(
+        f"{slice.name!r} is routed, and has both SelectedRows, which travel, and a dense gradient, which does not; "
+        "give it one kind in a step, on all ranks"
+    )
+
+
 def as_dense(slice: Slice, value: Value | None) -> np.ndarray:
     if value is None:
         return np.zeros(slice.shape, slice.dtype)
+    if isinstance(value, SelectedRows) and slice.placement.routed:
+        raise mixed_routing(slice)
     return value.to_dense(slice.box[0]) if isinstance(value, SelectedRows) else value
 
 

@@ -32,6 +32,11 @@ def whole(shape: Shape) -> Box:
     return tuple([slice(0, size) for size in shape])
 
 
+def nothing(shape: Shape) -> Box:
+    """The box of a rank that holds none of an array. That of a scalar needs a dim to be empty."""
+    return whole((0,) * max(1, len(shape)))
+
+
 def shape_of(box: Box) -> Shape:
     return tuple([side.stop - side.start for side in box])
 
@@ -63,12 +68,13 @@ def overlaps(box: Box, pieces: Iterable[tuple[Label, Box]]) -> Iterator[tuple[La
             in_box.append(slice(start - a.start, stop - a.start))
             in_piece.append(slice(start - b.start, stop - b.start))
         else:
-            yield label, tuple(in_box), tuple(in_piece)
+            if len(box) == len(piece):  # else one is a scalar, and the other nothing of it
+                yield label, tuple(in_box), tuple(in_piece)
 
 
 def part(array: Any, box: Box) -> Any:
     """A view of `box`; plain indexing would turn a scalar's view into a copy."""
-    return array[(*box, ...)]
+    return (array[None] if box and not array.ndim else array)[(*box, ...)]
 
 
 def piece_of(array: Any, dim: int, pieces: int, index: int) -> Any:

@@ -1,6 +1,5 @@
 """Drawing which ranks hold which block."""
 
-import math
 from typing import Any
 
 from shardparam.base.text import name_ranks
@@ -29,7 +28,7 @@ def draw(layout: Any, shape: Any) -> Picture:
     """A grid of a `shape` array's blocks, each with its ranks and its box. The last dim runs across."""
     shape = as_shape(shape, "the picture")
     layout = as_layout(layout, shape, 0)
-    blocks = layout.size // layout.copies
+    blocks = layout.count(layout.split_axes)
     if blocks > _MOST_BLOCKS or layout.size > _MOST_RANKS:
         raise ValueError(
             f"cannot draw {blocks} blocks on {layout.size} ranks; the limits are {_MOST_BLOCKS} and {_MOST_RANKS}"
@@ -38,7 +37,7 @@ def draw(layout: Any, shape: Any) -> Picture:
     for rank in layout.partners(0):
         box = ", ".join(f"{side.start}:{side.stop}" for side in layout.slices(shape, rank))
         cells[layout.slice_index(rank)] = [name_ranks(layout.replicas(rank)), f"[{box}]"]
-    across = math.prod(layout.dev_mat[axis] for axis in layout.axes_by_dim[-1]) if shape else 1
+    across = layout.count(layout.axes_by_dim[-1]) if shape else 1
     width = max(len(line) for cell in cells.values() for line in cell) + 2
 
     def render(paint: bool) -> str:
@@ -51,6 +50,7 @@ def draw(layout: Any, shape: Any) -> Picture:
             return f"\x1b[30;48;5;{colour}m{text}\x1b[0m" if paint else text
 
         lines = [f"shape {shape}, dev_mat {layout.dev_mat}, tensor_map {layout.tensor_map}"]
+        lines[0] += f", only at {layout.where}" * bool(layout.part)
         for first in range(0, blocks, across):
             lines.append(rule(*("├┼┤" if first else "┌┬┐")))
             lines += ["│" + "│".join(cell(first + k, line) for k in range(across)) + "│" for line in (0, 1)]

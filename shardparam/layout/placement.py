@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from shardparam.layout.boxes import Box, Shape, cut, shape_of, whole
-from shardparam.layout.layout import Layout, ranks_along, replicated
+from shardparam.layout.layout import Layout, replicated
 
 
 class Cut(NamedTuple):
@@ -25,7 +25,7 @@ class Placement(NamedTuple):
     layout: Layout | None = None  # without one, every rank holds it all
     layerwise: bool = False  # each rank's copy is its own
     partial: tuple[str, ...] = ()  # the axes along which the copies' gradients are parts of a sum
-    holder: int | None = None  # the one rank that holds it, if the others hold nothing
+    routed: tuple[str, ...] = ()  # the axes that split it although their ranks have different samples
     undone: Cut | None = None  # a cut that `gathered` has undone for now, and whose pieces are the shares
 
     @property
@@ -33,8 +33,6 @@ class Placement(NamedTuple):
         return self.layout or replicated(self.ranks, len(self.shape))
 
     def box(self, rank: int) -> Box:
-        if self.holder not in (None, rank):
-            return whole((0,) * len(self.shape))
         return whole(self.shape) if self.layout is None else self.layout.slices(self.shape, rank)
 
     def slice_shape(self, rank: int) -> Shape:
@@ -42,30 +40,42 @@ class Placement(NamedTuple):
 
     def replicas(self, rank: int) -> tuple[int, ...]:
         """The ranks whose gradients for `rank`'s slice are summed, and whose values are kept equal."""
-        if self.layerwise or self.holder is not None:
+        if self.layerwise:
             return (rank,)
-        return ranks_along(self.grid.dev_mat, (self.undone.axis,), rank) if self.undone else self.grid.replicas(rank)
+        return self.grid.along((self.undone.axis,), rank) if self.undone else self.grid.replicas(rank)
 
     def sources(self, rank: int) -> tuple[int, ...]:
         """The ranks that serve `rank` when it wants more than it has. Between them they hold one whole copy."""
-        return self.grid.partners(rank) if self.holder is None else (self.holder,)
+        return self.grid.partners(rank)
 
     def served_by(self, rank: int) -> tuple[int, ...]:
         """The ranks that have `rank` among their sources."""
-        return self.grid.partners(rank) if self.holder is None else tuple(range(self.ranks * (rank == self.holder)))
+        grid = self.grid
+        if grid.part is None:
+            return grid.partners(rank)
+        partners = set(grid.partners(rank) if grid.holds(rank) else ())
+        return tuple(other for other in range(grid.size) if grid.nearest(other) in partners)
+
+    @property
+    def largest_slice(self) -> Shape:
+        return self.slice_shape(self.grid.nearest(0))
 
     @property
     def is_distributed(self) -> bool:
         """Whether ranks hold different values."""
-        return self.grid.size > (1 if self.layerwise or self.holder is not None else self.grid.copies)
+        return self.grid.size > (1 if self.layerwise else self.grid.copies)
 
     @property
     def partial_axes(self) -> tuple[int, ...]:
         return self.grid.axes_named(self.partial) if self.partial else ()
 
+    @property
+    def routed_axes(self) -> tuple[int, ...]:
+        return self.grid.axes_named(self.routed) if self.routed else ()
+
     def shares(self) -> "Placement":
         """The placement of the shares. A scalar that has any counts as one element, so that it can be cut."""
-        if self.layerwise or self.grid.copies == 1:
+        if self.layerwise or (self.grid.copies == 1 and (self.shape or not self.grid.part)):
             return Placement(self.shape, self.ranks, self.layout, self.layerwise)
         return Placement(self.shape or (1,), self.ranks, _share_layout(self.grid, self.grid.axis_names, self.shape))
 
@@ -79,9 +89,11 @@ class Placement(NamedTuple):
         for dim, axes in enumerate(grid.axes_by_dim):
             if axis in axes[:-1]:
                 raise ValueError("list that axis last in its nested entry")
+            if axis in axes and (axis in self.routed_axes or (grid.part and grid.part[axis])):
+                raise ValueError("it is routed along that axis, or lies on only a part of it")
             if axis in axes:
                 rest = grid.with_axes([other for other in axes if other != axis] for axes in grid.axes_by_dim)
-                return Placement(self.shape, self.ranks, rest, undone=Cut(axis, dim))
+                return Placement(self.shape, self.ranks, rest, routed=self.routed, undone=Cut(axis, dim))
         return None
 
     def __str__(self) -> str:
@@ -90,10 +102,10 @@ class Placement(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _describe(placement: Placement) -> str:
-    shape, _, layout, layerwise, partial, holder, _ = placement
-    where = layout or ("no layout" if holder is None else f"on rank {holder}")
-    text = f"{'of any shape' if layerwise and layout is None else shape}, {where}{', layerwise' * layerwise}"
-    return f"{text}, partial_grad={partial}" if partial else text
+    shape, _, layout, layerwise, partial, routed, _ = placement
+    text = f"{'of any shape' if layerwise and layout is None else shape}, {layout or 'no layout'}"
+    text += ", layerwise" * layerwise
+    return text + f", partial_grad={partial}" * bool(partial) + f", routed={routed}" * bool(routed)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -104,7 +116,7 @@ def _share_layout(layout: Layout, names: tuple[str, ...] | None, shape: Shape) -
     """
     if not shape:
         return layout.with_axes([layout.replica_axes])
-    dim = next((dim for dim, size in enumerate(layout.slice_shape(shape, 0)) if size > 1), 0)
+    dim = next((dim for dim, size in enumerate(layout.slice_shape(shape, layout.nearest(0))) if size > 1), 0)
     axes = list(layout.axes_by_dim)
     axes[dim] += layout.replica_axes
     return layout.with_axes(axes)

@@ -13,7 +13,6 @@ from shardparam.base import pages
 from shardparam.base.addresses import address
 from shardparam.comm.exchange import Exchange, Visit
 from shardparam.comm.plan import Plan
-from shardparam.gradients import values
 from shardparam.gradients.buckets import Bucket, DenseTerms
 from shardparam.gradients.early import EarlySums
 from shardparam.gradients.reduction import Sums
@@ -135,7 +134,7 @@ class Sharer:
             array, size = gradient.values, math.prod(slice.shape[1:])
             starts = (gradient.rows - slice.box[0].start) * size
         else:
-            array, size, starts = values.as_dense(slice, gradient), edges[-1], np.zeros(1, np.int64)
+            array, size, starts = gradient.to_dense(slice.box[0]), edges[-1], np.zeros(1, np.int64)
         plan = Plan(slice.world.among(ranks), slice.dtype, np.clip(np.array(edges) - starts[:, None], 0, size))
         at = address(array) + np.arange(len(starts)) * size * array.itemsize
         return Shares(self.locations.task(plan, np.full(len(starts), i), starts)).given_whole([array], at)

@@ -1,6 +1,5 @@
 """Optimizer state: lazy clones of the parameters, cut over their replicas or each given whole to one rank."""
 
-import heapq
 import math
 from collections.abc import Container, Iterable
 from typing import NamedTuple, NoReturn
@@ -11,6 +10,7 @@ from shardparam.base.dtypes import FLOATS
 from shardparam.init.initializer import Zero
 from shardparam.init.meta import MetaTensor
 from shardparam.init.streams import next_stream
+from shardparam.layout.layout import only_on
 from shardparam.layout.placement import Placement
 from shardparam.optim.rule import Recipes, as_vector
 from shardparam.parameters.members import Members
@@ -35,12 +35,16 @@ class Need(NamedTuple):
 
 
 def deal_out(needs: list[Need]) -> list[int]:
-    """For each need, the rank that holds it whole. The largest go first, each to the rank that has least so far."""
+    """For each need, the rank that holds it whole. The largest go first, each to the rank that has least so far.
+
+    That is one of the ranks that have the parameter, so that a stage's state stays in the stage.
+    """
     sizes = [(need.is_trained, need.nbytes, math.prod(need.placement.shape)) for need in needs]
-    loads, holders = [(0, 0, rank) for rank in range(needs[0].placement.ranks if needs else 0)], [0] * len(needs)
+    loads, holders = [(0, 0)] * (needs[0].placement.ranks if needs else 0), [0] * len(needs)
     for i in sorted((i for i, need in enumerate(needs) if not need.placement.layerwise), key=sizes.__getitem__)[::-1]:
-        nbytes, elements, holders[i] = loads[0]
-        heapq.heapreplace(loads, (nbytes + sizes[i][1], elements + sizes[i][2], holders[i]))
+        grid = needs[i].placement.grid
+        holder = holders[i] = min(grid.along(tuple(range(len(grid.dev_mat))), grid.nearest(0)), key=loads.__getitem__)
+        loads[holder] = loads[holder][0] + sizes[i][1], loads[holder][1] + sizes[i][2]
     return holders
 
 
@@ -48,19 +52,22 @@ def place(need: Need, recipe: MetaTensor, holder: int | None, is_cut: bool = Tru
     """Where one array of a parameter's state lies: whole on its `holder`, or else cut like the parameter's shares."""
     of, shape = need.placement, as_vector(recipe).shape
     if holder is not None:
-        return Placement(shape, of.ranks, layerwise=of.layerwise, holder=None if of.layerwise else holder)
+        return Placement(shape, of.ranks, None if of.layerwise else only_on(holder, of.ranks, len(shape)), of.layerwise)
     shares = of.shares() if is_cut else Placement(of.shape, of.ranks, of.layout, of.layerwise)
-    return shares if shares.shape else Placement(shape, of.ranks, None, of.layerwise)
+    if shares.shape:
+        return shares
+    return Placement(shape, of.ranks, of.grid.with_axes([()]) if of.grid.part else None, of.layerwise)
 
 
 def bytes_on_fullest_rank(needs: list[Need], whole: bool) -> list[int]:
     if not whole:
-        shares = (math.prod(need.placement.shares().slice_shape(0)) for need in needs)
+        shares = (math.prod(need.placement.shares().largest_slice) for need in needs)
         return [n * sum(recipe.dtype.itemsize for recipe in need.recipes.values()) for n, need in zip(shares, needs)]
-    holders = deal_out(needs)
-    loads = np.bincount(holders, [need.nbytes * (not need.placement.layerwise) for need in needs], 1)
-    fullest = int(loads.argmax())
-    return [need.nbytes * (need.placement.layerwise or holder == fullest) for need, holder in zip(needs, holders)]
+    holders, fullest = deal_out(needs), {}
+    for part in {need.placement.grid.part for need in needs}:  # each stage has a fullest rank
+        loads = [n.nbytes * (not n.placement.layerwise and n.placement.grid.part == part) for n in needs]
+        fullest[part] = int(np.bincount(holders, loads, 1).argmax())
+    return [n.nbytes * (n.placement.layerwise or h == fullest[n.placement.grid.part]) for n, h in zip(needs, holders)]
 
 
 def refuse_copy() -> NoReturn:
@@ -129,7 +136,7 @@ class State:
     def _new(self, source: Parameter, name: str, recipe: MetaTensor, placement: Placement, linked: bool) -> Parameter:
         slice = Slice(name, source.slice.world, next_stream(name), recipe.dtype, placement)
         slice.recipe, slice.fixed_by = recipe, "it is optimizer state, which lies where its parameter needs it"
-        slice.synced = placement.holder is not None  # it has no replicas to agree with
+        slice.synced = linked and self.holders is not None and bool(placement.layout)  # it has no replicas
         clone = _untrained(source.with_slice(slice, linked))
         self._recipes[clone] = recipe
         return clone

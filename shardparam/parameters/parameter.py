@@ -107,7 +107,7 @@ class Parameter(Variable):
         layerwise_parallel: bool = False, *, layout: Any = None, learning_rate: float = _DEFAULTS.learning_rate,
         regularizer: Any = None, need_clip: bool = True, gradient_clip: Any = None, do_model_average: bool = True,
         partial_grad: tuple[str, ...] = (), trainable: bool | None = None,
-        optimize_attr: Mapping[str, float] | None = None,
+        optimize_attr: Mapping[str, float] | None = None, routed: tuple[str, ...] = (),
     ) -> None:  # fmt: skip
         self.slice = new_slice(check_name(name), self._UNNAMED, float32)
         self.gradient = ArrayGradient(self.slice)
@@ -135,6 +135,8 @@ class Parameter(Variable):
         self.slice.declare(default_input, layout)  # unlike a variable, it always has a dense value
         if partial_grad != ():
             self.partial_grad = partial_grad
+        if routed != ():
+            self.routed = routed
 
     @property
     def grad(self) -> Any:
@@ -170,7 +172,8 @@ class Parameter(Variable):
     @layerwise_parallel.setter
     def layerwise_parallel(self, flag: bool) -> None:
         if check_flag(flag, f"layerwise_parallel of {self.name!r}") != self.layerwise_parallel:
-            self._relate_copies(self.slice.placement._replace(layerwise=bool(flag)))
+            self._check_named_axes(placement := self.slice.placement._replace(layerwise=bool(flag)))
+            self._relate_copies(placement)
             self.slice.synced = self.slice.compared = False
 
     def _relate_copies(self, placement: Placement) -> None:
@@ -195,26 +198,41 @@ class Parameter(Variable):
     @partial_grad.setter
     def partial_grad(self, axes: Any) -> None:
         placement = self.slice.placement._replace(partial=_check_axes(axes, f"partial_grad of {self.name!r}"))
-        self._check_partial(placement)
+        self._check_named_axes(placement)
         self._relate_copies(placement)
 
-    def _check_partial(self, placement: Placement) -> None:
-        names, layout = placement.partial, placement.layout
-        if not names:
-            return
-        what = f"partial_grad={names} of {self.name!r}"
-        if layout is None or layout.axis_names is None:
-            raise ValueError(
-                f"{what} needs a layout from a mesh, such as mesh.layout({', '.join(['None'] * self.ndim)})"
-            )
-        if not set(names) <= {layout.axis_names[axis] for axis in layout.replica_axes}:
-            raise ValueError(f"{what} must name axes of {layout.axis_names} that do not split the parameter")
+    @property
+    def routed(self) -> tuple[str, ...]:
+        """The axes that split it although their ranks have different samples, as with experts and large tables."""
+        return self.slice.placement.routed
+
+    @routed.setter
+    def routed(self, axes: Any) -> None:
+        placement = self.slice.placement._replace(routed=_check_axes(axes, f"routed of {self.name!r}"))
+        self._check_named_axes(placement)
+        self._relate_copies(placement)
+
+    def _check_named_axes(self, placement: Placement) -> None:
+        layout = placement.layout
+        for option, names, must_split in ("partial_grad", placement.partial, False), ("routed", placement.routed, True):
+            if not names:
+                continue
+            what = f"{option}={names} of {self.name!r}"
+            if layout is None or layout.axis_names is None:
+                entries = [repr(names[0]) if must_split and not dim else "None" for dim in range(self.ndim)]
+                raise ValueError(f"{what} needs a layout from a mesh, such as mesh.layout({', '.join(entries)})")
+            axes = layout.split_axes if must_split else layout.replica_axes
+            if not set(names) <= {layout.axis_names[axis] for axis in axes}:
+                verb = "split" if must_split else "do not split"
+                raise ValueError(f"{what} must name axes of {layout.axis_names} that {verb} the parameter")
+        if placement.routed and placement.layerwise:
+            raise ValueError(f"{self.name!r} cannot be both routed and layerwise_parallel, which is never reduced")
 
     def _moved_to(self, layout: Layout | None) -> Placement:
         new = super()._moved_to(layout)
         if layout != self.layout and self.grad is not None:
             raise ValueError(f"cannot move {self.name!r} to {layout} while it has a gradient; step or zero_grad first")
-        self._check_partial(new)
+        self._check_named_axes(new)
         return new
 
     def with_slice(self, slice: Slice, linked: bool = False) -> Self:

@@ -1,7 +1,10 @@
 """`Summary`: layouts and bytes per rank, from arithmetic alone."""
 
 import math
+from collections import defaultdict
 from typing import Any
+
+import numpy as np
 
 from shardparam.base.dtypes import FLOATS
 from shardparam.base.errors import WrongTypeError
@@ -29,7 +32,16 @@ def _layout_text(layout: Layout | None) -> str:
         return "whole"
     if layout.axis_names is None:
         return f"{layout.dev_mat} {layout.tensor_map}"
-    return "(" + ", ".join("*".join(layout.axis_names[a] for a in axes) or "-" for axes in layout.axes_by_dim) + ")"
+    dims = ", ".join("*".join(layout.axis_names[a] for a in axes) or "-" for axes in layout.axes_by_dim)
+    return f"({dims})" + f" at {layout.where}" * bool(layout.part)
+
+
+def _fullest(by_part: dict[Layout | None, np.ndarray], ranks: int) -> list[int]:
+    """The sums of the rank that has the most, from those of the parameters on each part of a mesh."""
+    by_rank = np.zeros((ranks if any(by_part) else 1, 3), object)
+    for part, sizes in by_part.items():
+        by_rank[[part is None or part.holds(rank) for rank in range(len(by_rank))]] += sizes
+    return max(by_rank.tolist(), key=sum)
 
 
 def _state_bytes(optimizer: Any, trained: dict[Variable, Placement]) -> dict[Variable, int]:
@@ -47,14 +59,16 @@ def summarize(members: Members, optimizer: Any) -> Summary:
     placements = {v: v.slice.placement._replace(ranks=ranks) for v in members.variables}
     trained = {v: placement for v, placement in placements.items() if v.requires_grad and v.dtype in FLOATS}
     state = _state_bytes(optimizer, trained)
-    rows, totals = [["name", "dtype", "shape", "layout", "slice", "data", "gradient", "state"]], [0, 0, 0]
+    rows = [["name", "dtype", "shape", "layout", "slice", "data", "gradient", "state"]]
+    by_part: dict[Layout | None, np.ndarray] = defaultdict(lambda: np.zeros(3, object))
     for key, v in members.by_key.items():
-        slice_shape = placements[v].slice_shape(0)
+        slice_shape = placements[v].largest_slice
         data = math.prod(slice_shape) * v.dtype.itemsize
         sizes = [data, data * (v in trained), state.get(v, 0)]
-        totals = [a + b for a, b in zip(totals, sizes)]
+        by_part[v.layout.with_axes(()) if v.layout and v.layout.part else None] += np.array(sizes, object)
         placement = _layout_text(v.layout) + " layerwise" * placements[v].layerwise
         rows.append([key, v.dtype.name, str(v.shape), placement, str(slice_shape), *map(size_text, sizes)])
+    totals = _fullest(by_part, ranks)
     rows.append(["per rank", "", "", "", "", *map(size_text, totals)])
     values = sum(math.prod(v.shape) for v in members.variables)
     summary = Summary(

@@ -20,7 +20,7 @@ from shardparam.layout.layout import Layout
 from shardparam.layout.placement import Placement, declared
 from shardparam.parameters.names import check_name, check_prefix
 from shardparam.runtime.world import world
-from shardparam.slices import reshard
+from shardparam.slices import reshard, tables
 from shardparam.slices.interim import Use
 from shardparam.slices.slice import Slice
 
@@ -138,6 +138,11 @@ class Variable:
         return self.slice.array is not None
 
     @property
+    def is_local(self) -> bool:
+        """False on the ranks that a layout from `mesh.at(...)` leaves out, where `data` has no elements."""
+        return self.slice.is_local
+
+    @property
     def sliced(self) -> bool:
         """Whether `data` is a slice that a layout has cut."""
         return self.is_init and self.slice.placement._replace(layerwise=False).is_distributed
@@ -226,6 +231,13 @@ class Variable:
     def gather(self) -> np.ndarray:
         """Collective over the world: the global array, on every rank. Layerwise copies are joined along dim 0."""
         return reshard.gather(self.slice)
+
+    def lookup(self, rows: Any) -> np.ndarray:
+        """Collective over the ranks that split the first dim: any rows by global number, in this slice's width.
+
+        Each rank asks for its own `rows`, an array of any shape. Only those rows travel.
+        """
+        return tables.lookup(self.slice, rows)
 
     def reshard(self, layout: Any) -> Self:
         """Collective over the world: move to another layout, or to none, and return the parameter.

@@ -25,8 +25,7 @@ class Background:
 
     def wake(self) -> None:
         with self.lock:
-            self._advance()
-            if not self._is_running:
+            if self._advance() and self._transport.has_background and not self._is_running:
                 with contextlib.suppress(RuntimeError):  # without a thread, whoever waits does the work
                     threading.Thread(target=self._run, name=f"{OWN_PREFIX}background", daemon=True).start()
                     self._is_running = True

@@ -215,6 +215,8 @@ def _leave(seconds: float = float("inf")) -> bool:
         if not watch.serve_until(lambda: all([done() for done in waiting.values()]), seconds):  # noqa: C419 (poll each)
             return False
         for transport in waiting:
+            if transport.undelivered:  # type: ignore[attr-defined]
+                abort(f"has ended, but {transport.undelivered}", 1)  # type: ignore[attr-defined]
             transport.close()  # type: ignore[attr-defined]
     except KeyboardInterrupt:
         abort("was interrupted", 130)

@@ -1,11 +1,12 @@
 """`Mesh`: a device matrix with named axes."""
 
+import copy
 import math
-from typing import Any
+from typing import Any, Self
 
 from shardparam.base.errors import WrongTypeError, check_integer
 from shardparam.comm.communicator import Communicator
-from shardparam.layout.layout import Layout, ranks_along
+from shardparam.layout.layout import Layout
 from shardparam.runtime.world import world
 
 
@@ -45,7 +46,33 @@ class Mesh:
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name}={size}" for name, size in zip(self.axis_names, self.dev_mat))
-        return f"Mesh{'' if self._world else '.abstract'}({sizes})"
+        return f"Mesh{'' if self._world else '.abstract'}({sizes})" + f".at({self._grid.where})" * bool(self._grid.part)
+
+    def at(self, /, **coordinates: int | tuple[int, ...]) -> Self:
+        """The part of the mesh at one or several coordinates of some axes, such as `at(pp=0)` or `at(pp=(0, -1))`.
+
+        Its layouts leave the other ranks nothing. Negative coordinates count from the end.
+        """
+        part = list(self._grid.part or [None] * len(self.dev_mat))
+        for axis, (name, given) in zip(self._axes(tuple(coordinates)), coordinates.items()):
+            among = part[axis] or range(self.dev_mat[axis])
+            listed = list(given) if isinstance(given, tuple | list | range) else [given]
+            indices = [check_integer(index, f"a coordinate along {name!r}") for index in listed]
+            if not indices or not all(-len(among) <= index < len(among) for index in indices):
+                raise ValueError(f"{self} has coordinates 0 to {len(among) - 1} along {name!r}, not {given!r}")
+            part[axis] = tuple(sorted({among[index] for index in indices}))
+        chosen, grid = copy.copy(self), Layout(self.dev_mat, (), self.axis_names, tuple(part) if any(part) else None)
+        vars(chosen).update(_grid=grid, _along={})
+        return chosen
+
+    @property
+    def is_local(self) -> bool:
+        """Whether this rank lies in it. Only a part from `at` leaves any out."""
+        return self._world is not None and self._grid.holds(self._world.rank)
+
+    @property
+    def is_part(self) -> bool:
+        return self._grid.part is not None
 
     def _axes(self, names: Any) -> tuple[int, ...]:
         names = () if names is None else (names,) if isinstance(names, str) else names
@@ -62,7 +89,9 @@ class Mesh:
             axes = self._axes(names)
             if len(set(axes)) != len(axes):
                 raise ValueError(f"mesh[{names!r}] names an axis twice")
-            self._along[names] = self._world.among(ranks_along(self.dev_mat, axes, self._world.rank))
+            if not self.is_local:
+                raise ValueError(f"rank {self._world.rank} is not in {self}; take the whole mesh's communicator")
+            self._along[names] = self._world.among(self._grid.along(axes, self._world.rank))
         return self._along[names]
 
     def layout(self, *entries: str | tuple[str, ...] | None) -> Layout:

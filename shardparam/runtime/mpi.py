@@ -3,9 +3,10 @@
 It uses non-blocking point-to-point messages of bytes on one private communicator, so every wait can be watched.
 """
 
+import functools
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,8 +26,12 @@ WORLD = MPI.COMM_WORLD
 
 class _Posted(NamedTuple):
     requests: list[MPI.Request]
-    peers: list[int]
-    channel: int
+    needs: list[tuple[int, int]]  # for each, the peer, and the channel on which that does its part
+
+
+def _until(is_done: Callable[[], object]) -> Iterator[bool]:
+    while not is_done():
+        yield False
 
 
 class MpiTransport(WatchedTransport):
@@ -36,7 +41,8 @@ class MpiTransport(WatchedTransport):
         self._notes: list[MPI.Request] = []
         self._received: Counter[int] = Counter()
         self._posted: dict[tuple[int, Any], MPI.Request] = {}
-        self._failed_anywhere = np.zeros(1, np.int32)
+        self._failed_anywhere = 0
+        self.undelivered: str | None = None  # once all have finished: the messages of this rank's that nobody took
         self._interrupted: BaseException | None = None
         self._background = Background(self, lambda posted: _all_done(posted.requests))
 
@@ -66,20 +72,20 @@ class MpiTransport(WatchedTransport):
             self.wait(lambda: _all_done(notes), list)
 
     def post_spans(self, lane: Lane, sends: list[Span], receives: list[Span]) -> _Posted:
-        comm, channel = self._comm, int(lane.purpose)
-        requests = [comm.Irecv(_memory(at, size), peer, channel) for peer, at, size in receives]
-        requests += [comm.Isend(_memory(at, size), peer, channel) for peer, at, size in sends]
-        peers, served = [span[0] for span in receives + sends], self.served[channel]
-        for peer in peers:
-            served[peer] += 1
-        return _Posted(requests, peers, channel)
+        comm, tag = self._comm, int(lane.purpose)
+        requests = [comm.Irecv(_memory(at, size), peer, tag) for peer, at, size in receives]
+        requests += [comm.Isend(_memory(at, size), peer, tag) for peer, at, size in sends]
+        needs = [(span[0], 2 * tag) for span in receives] + [(span[0], 2 * tag + 1) for span in sends]
+        for peer, channel in needs:
+            self.served[channel ^ 1][peer] += 1
+        return _Posted(requests, needs)
 
     def _needs(self, posted: _Posted | None) -> list[Need]:
         if posted is None:
             return []
         with self._background.lock:
-            peers = {peer for peer, request in zip(posted.peers, posted.requests) if not request.Test()}
-        return [Need(peer, posted.channel, self.served[posted.channel][peer]) for peer in sorted(peers)]
+            needs = {need for need, request in zip(posted.needs, posted.requests) if not request.Test()}
+        return [Need(peer, channel, self.served[channel ^ 1][peer]) for peer, channel in sorted(needs)]
 
     def complete(self, posted: _Posted) -> None:
         if not _all_done(posted.requests):
@@ -114,21 +120,25 @@ class MpiTransport(WatchedTransport):
         """Say that this rank makes no more calls. The result polls whether every rank has said so."""
         self.keep_promises()
         self.finished = True
-        self._failed_anywhere[0] = self.failure is not None
-        first = self._comm.Iallreduce(MPI.IN_PLACE, self._failed_anywhere, MPI.MAX)
-        second: list[MPI.Request] = []
+        return functools.partial(next, self._finishing(), True)
 
-        def done() -> bool:
-            # Once all have finished nobody probes, so a second round leaves no control message in flight.
-            is_idle = self._background.is_idle()
-            if not second and first.Test() and _all_done(list(self._posted.values())):
-                if not (is_idle or self._failed_anywhere[0]):
-                    return False
-                self._background.stop()
-                second.append(self._comm.Ibarrier())
-            return bool(second) and second[0].Test()
+    def _finishing(self) -> Iterator[bool]:
+        """Yields false until all have finished. Then nobody probes, so a last round leaves no control message."""
+        mail = self.mail
+        has_failed, has_mail = yield from self._anywhere(self.failure, mail.sent)
+        if has_mail and not has_failed:
+            taken, taken_there = np.array([[mail.taken[peer] for peer in range(self.size)]] * 2)
+            yield from _until(self._comm.Ialltoall(taken, taken_there).Test)
+            self.undelivered = next(filter(None, map(mail.undelivered, range(self.size), taken_there.tolist())), None)
+        yield from _until(lambda: _all_done(list(self._posted.values())))
+        yield from _until(lambda: self._background.is_idle() or has_failed or self.undelivered)
+        self._background.stop()
+        (self._failed_anywhere,) = yield from self._anywhere(has_failed or self.undelivered)
 
-        return done
+    def _anywhere(self, *values: object) -> Generator[bool, None, list[int]]:
+        flags = np.array(list(map(bool, values)), np.int32)
+        yield from _until(self._comm.Iallreduce(MPI.IN_PLACE, flags, MPI.MAX).Test)
+        return flags.tolist()
 
     def first_ranks(self, count: int) -> "MpiTransport | None":
         """Collective over a world whose ranks are all known to be here: a new world of its first ranks."""
@@ -145,7 +155,7 @@ class MpiTransport(WatchedTransport):
         self._background.stop()
         while stray := self._comm.improbe(MPI.ANY_SOURCE, NOTES):
             stray.recv()
-        if self.failure or self._failed_anywhere[0]:
+        if self.failure or self._failed_anywhere:
             _abandoned.append(self)
         else:
             self._comm.Free()

@@ -158,6 +158,12 @@ class _Simulation:
             f"same collective calls, so look for an early exit, an `if rank == 0`, or unequal batch counts:{lines}"
         )
 
+    def check_mail(self) -> None:
+        for rank in self.ranks if self.error is None and not any(rank.failure for rank in self.ranks) else ():
+            for peer in rank.mail.sent:
+                if left := rank.mail.undelivered(peer, self.ranks[peer].mail.taken[rank.rank]):
+                    self.error = self.error or CollectiveError(left)
+
     def in_main_thread(self, work: Callable[[], Result]) -> Result:
         """For a rank: have the thread that began the simulation do something, as only it may set a signal's handler."""
         done: concurrent.futures.Future[Result] = concurrent.futures.Future()
@@ -216,6 +222,7 @@ def run_ranks(work: Callable[[], Result], ranks: int, per_host: int | None, stat
         rank.home.at_end.close()
         if rank.thread and rank.thread.ident:
             rank.thread.join()
+    simulation.check_mail()
     failure = job.failure_of_saves([rank.home for rank in simulation.ranks])
     results, error = simulation.results, simulation.error or (CheckpointError(failure) if failure else None)
     simulation.results, simulation.error = [], None  # transports outlive the simulation, and would keep these

@@ -84,13 +84,17 @@ class SimulatedTransport(Transport):
         return True
 
     def complete(self, posted: _Posted) -> None:
+        self._advance_lanes()  # those whose mail it has taken
         self._wait(lambda: posted.open)
 
     def drive(self, lane: Lane) -> None:
         """Lanes have no threads. The rank that makes any of them due advances them all."""
-        due = self._turns.due
         if lane.posted is None:
-            due.append(lane)
+            self._turns.due.append(lane)
+        self._advance_lanes()
+
+    def _advance_lanes(self) -> None:
+        due = self._turns.due
         while due:
             lane = due.popleft()
             while lane.jobs and not (lane.posted and lane.posted.open):

@@ -20,7 +20,8 @@ from shardparam.base.text import name_ranks
 from shardparam.comm.lanes import Purpose
 from shardparam.comm.transport import Transport, report_seconds, user_line
 
-NOTES = len(Purpose)  # between a pair of ranks there is a channel for each lane, and this one
+# Between a pair of ranks, each lane has a channel of sends and one of receives. The last is that of notes.
+NOTES = 2 * len(Purpose)
 _SPIN_SECONDS, _PROBE_SECONDS, _NAP_SECONDS = 0.05, 0.25, 0.0005
 _HOLD_SECONDS = 5.0  # how long a signal handler waits for an operation that waits for other ranks to begin it
 _PROCESS = os.urandom(8)
@@ -111,7 +112,7 @@ class WatchedTransport(Transport):
 
     def _has_yet_to_serve(self, peer: int, need: Need) -> bool:
         """A lane that is at work will come to it without the program."""
-        is_at_work = need.channel < NOTES and bool(self.lanes[need.channel].jobs)
+        is_at_work = need.channel // 2 < Purpose.MAIL and bool(self.lanes[need.channel // 2].jobs)
         return not is_at_work and self.served[need.channel][peer] < need.count
 
     def handle(self, peer: int, message: tuple[Any, ...], wait: Wait | None) -> None:

@@ -40,11 +40,12 @@ def digest(slice: Slice, number: int) -> int:
 
 def compare(world: Group, slices: Iterable[Slice], call: str, details: Details | None = None) -> None:
     """Collective over the world: raise `CollectiveError` on every rank if replicas differ in any bit."""
-    copied = [slice for slice in slices if len(slice.replicas) > 1]
-    if is_balanced(world.agree(call, sum(map(digest, copied, range(len(copied)))), operator.add, details)):
+    listed = list(slices)
+    if is_balanced(world.agree(call, sum(map(digest, listed, range(len(listed)))), operator.add, details)):
         return
-    table = np.array(world.collect("the comparison of replicas", [_hash(slice, 0) for slice in copied]), np.uint64)
-    for slice, by_rank in zip(copied, table.T):
+    mine = [_hash(slice, 0) if len(slice.replicas) > 1 else 0 for slice in listed]
+    table = np.array(world.collect("the comparison of replicas", mine), np.uint64)
+    for slice, by_rank in zip(listed, table.T):
         lowest = np.array([slice.placement.replicas(rank)[0] for rank in range(world.size)])
         if len(differing := np.flatnonzero(by_rank != by_rank[lowest])):
             raise CollectiveError(

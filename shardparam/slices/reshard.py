@@ -60,7 +60,7 @@ def gather(slice: Slice) -> np.ndarray:
             return world.all_gather(data)
         _refuse_differing_copies(slice, "gather")
         out = allocation.empty(placement.shape, slice.dtype)
-        if placement.holder is None and _copies_cross_hosts(placement.grid, world.transport.hosts):
+        if _copies_cross_hosts(placement.grid, world.transport.hosts):
             return _from_shares(slice, data, out)
         return _move(slice, data, Placement(placement.shape, world.size), out)
 

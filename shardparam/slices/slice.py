@@ -107,6 +107,11 @@ class Slice:
         return shape_of(self.box) if self.array is None else self.array.shape
 
     @property
+    def is_local(self) -> bool:
+        layout = self.placement.layout
+        return layout is None or layout.holds(self.world.rank)
+
+    @property
     def replicas(self) -> tuple[int, ...]:
         return self.placement.replicas(self.world.rank)
 
@@ -268,6 +273,8 @@ class Slice:
     def make(self, placement: Placement, rank: int, box: Box) -> np.ndarray:
         """A box of the recipe's values, as `rank` gets it under a placement."""
         assert self.recipe
+        if placement.layout and not placement.layout.holds(rank):
+            return np.empty(shape_of(box), self.dtype)
         try:
             init = self.recipe.init
             return init.values(self.site(placement, rank) if init.keyed else Site(placement.shape, self.dtype), box)

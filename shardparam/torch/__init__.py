@@ -3,12 +3,12 @@
 Importing it imports PyTorch, so `import shardparam` leaves that to the first use of `sp.torch` or `sp.from_torch`.
 """
 
-from shardparam.torch.collectives import all_gather, all_reduce, all_to_all, fan_out, reduce_scatter, split
+from shardparam.torch.collectives import all_gather, all_reduce, all_to_all, exchange, fan_out, reduce_scatter, split
 from shardparam.torch.recording import lazy
 from shardparam.torch.torch_rule import optimizer
 from shardparam.torch.whole import gathered
 
 __all__ = [
-    "all_gather", "all_reduce", "all_to_all", "fan_out", "gathered", "lazy", "optimizer",
+    "all_gather", "all_reduce", "all_to_all", "exchange", "fan_out", "gathered", "lazy", "optimizer",
     "reduce_scatter", "split",
 ]  # fmt: skip

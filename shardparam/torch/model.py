@@ -53,6 +53,8 @@ class _Axes(NamedTuple):
             mesh = Mesh(**{named[0]: -1})
         if mesh is not None and not isinstance(mesh, Mesh):
             raise WrongTypeError(f"mesh must be an sp.Mesh, not {mesh!r}")
+        if mesh is not None and mesh.is_part:
+            raise ValueError(f"from_torch takes a whole mesh, not {mesh}; give stages sp.Parameters of their own")
         if mesh is not None and named:
             mesh[tuple(named)]  # refuses an axis that it lacks, or that is named twice
         return cls(mesh, shard, tensor_parallel)

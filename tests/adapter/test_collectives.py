@@ -116,3 +116,14 @@ def test_jitted_ranks_that_differ_raise(jax):
 
     with pytest.raises(Exception, match="ranks disagree"):
         sp.simulate(work, ranks=2)
+
+
+@pytest.mark.ranks(1, 3)
+def test_the_gradients_of_an_exchange_go_back(torch):
+    world = sp.world()
+    pieces = [torch.full((world.rank + j, 2), 1.0 + world.rank, requires_grad=True) for j in range(world.size)]
+    arrived = sp.torch.exchange(pieces, world)
+    assert [x.tolist() for x in arrived] == [[[1.0 + j] * 2] * (world.rank + j) for j in range(world.size)]
+    (arrived[-1].sum() * (world.rank + 5)).backward()
+    for j, piece in enumerate(pieces):
+        close(piece.grad, np.full(piece.shape, (j + 5) * (world.rank == world.size - 1)))

@@ -1,0 +1,60 @@
+"""The check that a weight which several stages hold gets a gradient on all of them, or on none.
+
+An axis has stages if a parameter lies on a part of it. A mean that counted a stage's missing gradient as zero would
+shrink the others' in silence.
+"""
+
+from collections.abc import Sequence
+
+from shardparam.layout.layout import Layout, coordinate, ranks_along
+from shardparam.slices.slice import Slice
+
+# By the number of an axis and a coordinate along it: a bit for each slice that has a gradient there.
+Presence = dict[tuple[int, int], int]
+
+
+def either(first: Presence, second: Presence) -> Presence:
+    return first | {stage: bits | first.get(stage, 0) for stage, bits in second.items()} if second else first
+
+
+class Stages:
+    def __init__(self, slices: list[Slice]) -> None:
+        self._slices = slices
+        layouts = (slice.placement.layout for slice in slices)
+        parts = {layout.with_axes(()): None for layout in layouts if layout and layout.part}
+        axes = {(m.dev_mat, axis): m for m in parts for axis, chosen in enumerate(m.part or ()) if chosen}
+        self._axes = [(mesh, axis, self._averaged_along(mesh, axis)) for (_, axis), mesh in axes.items()]
+
+    def _averaged_along(self, mesh: Layout, axis: int) -> dict[int, Sequence[int]]:
+        """The slices whose gradients are averaged over several stages, with those stages."""
+        found: dict[int, Sequence[int]] = {}
+        for i, placement in enumerate(slice.placement for slice in self._slices):
+            grid, stages = placement.grid, range(mesh.dev_mat[axis])
+            if grid.dev_mat == mesh.dev_mat:
+                is_averaged = axis in grid.replica_axes and axis not in placement.partial_axes
+                stages = (grid.part and grid.part[axis]) or stages  # type: ignore[assignment]
+            else:
+                is_averaged = set(ranks_along(mesh.dev_mat, (axis,), 0)) <= set(grid.replicas(0))
+            if is_averaged and len(stages) > 1 and not (placement.layerwise or placement.undone):
+                found[i] = stages
+        return found
+
+    def presence(self, flags: Sequence[int], mask: int) -> Presence:
+        """This rank's, where a slice has a gradient if its flag has a bit of the mask."""
+        return {
+            (k, coordinate(mesh.dev_mat, self._slices[0].world.rank)[axis]): sum(1 << i for i in its if flags[i] & mask)
+            for k, (mesh, axis, its) in enumerate(self._axes)
+        }
+
+    def check(self, everyones: Presence) -> None:
+        """A stage that had no samples is not in it."""
+        for k, (mesh, axis, averaged) in enumerate(self._axes):
+            for i, stages in averaged.items():
+                has = {bool(everyones[k, stage] >> i & 1): stage for stage in stages if (k, stage) in everyones}
+                if len(has) > 1:
+                    name = mesh.axis_names[axis] if mesh.axis_names else f"axis{axis}"
+                    raise ValueError(
+                        f"{self._slices[i].name!r} has a gradient at {name}={has[True]} but none at "
+                        f"{name}={has[False]}, so their mean would shrink it; declare partial_grad=({name!r},), which "
+                        "adds the stages' gradients, or place it with mesh.at on the stages that use it"
+                    )

@@ -120,7 +120,7 @@ def main():
         runs.save(optimizer.steps, model.params, optimizer)
     if optimizer.steps < args.steps:
         return say(f"stopped at step {optimizer.steps}")
-    say(f"sample: {model.sample(text.take(range(CONTEXT), mode='wrap').tolist(), 100)!r}")
+    say(f"sample: {model.sample(text.take(range(CONTEXT), mode='wrap').tolist(), 100)!a}")
     weights = b"".join(p.gather().tobytes() for p in model.params)
     say(f"digest of the weights {hashlib.sha256(weights).hexdigest()[:16]}")
     say(f"final loss {dp.all_reduce(model.loss(*windows(0, 4096, dp.size))) / 4096:.6f}")

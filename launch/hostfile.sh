@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Run a script on several hosts:  launch/hostfile.sh HOSTFILE RANKS script.py [args]
-# HOSTFILE has a host per line: "node1:4" for MPICH, "node1 slots=4" for Open MPI.
+# HOSTFILE has a host per line: "node1:4" or "node1 slots=4".
 # Every host needs ssh without a password, and this Python and the script at the same paths.
 set -euo pipefail
 [ $# -ge 3 ] || { echo "usage: $0 HOSTFILE RANKS script.py [args]" >&2; exit 2; }

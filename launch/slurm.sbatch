@@ -1,14 +1,30 @@
 #!/usr/bin/env bash
 # Run a script under Slurm:  sbatch launch/slurm.sbatch script.py [args]
 # Load the cluster's MPI module and activate the venv first; sbatch passes the environment on.
-# `srun --mpi=list` shows the choices for MPI_TYPE: usually pmix for Open MPI, pmi2 for MPICH.
+# Two minutes before the time limit the ranks get SIGUSR1. If they then end well, as with sp.StopSignal, the job is
+# queued again, and the script can resume.
 #SBATCH --job-name=shardparam
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4
 #SBATCH --cpus-per-task=1
 #SBATCH --time=01:00:00
+#SBATCH --signal=B:USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
 set -euo pipefail
 [ $# -ge 1 ] || { echo "usage: sbatch $0 script.py [args]" >&2; exit 2; }
+python=${PYTHON:-python}
 export OMP_NUM_THREADS="${OMP_NUM_THREADS:-${SLURM_CPUS_PER_TASK:-1}}"
-exec srun --mpi="${MPI_TYPE:-pmix}" --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 \
-    "${PYTHON:-python}" "$@"
+
+if [ -z "${MPI_TYPE:-}" ]; then  # `srun --mpi=list` shows the choices
+    vendor=$(MPI4PY_RC_INITIALIZE=0 "$python" -c 'from mpi4py import MPI; print(MPI.get_vendor()[0])')
+    if [ "$vendor" = "Open MPI" ]; then MPI_TYPE=pmix; else MPI_TYPE=pmi2; fi
+fi
+
+srun --mpi="$MPI_TYPE" --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 "$python" "$@" &
+step=$! is_out_of_time=
+trap 'is_out_of_time=1; kill -USR1 "$step"' USR1
+until wait "$step"; do  # the signal ends a wait too
+    kill -0 "$step" 2>/dev/null || { wait "$step"; break; }
+done
+if [ -n "$is_out_of_time" ]; then scontrol requeue "$SLURM_JOB_ID"; fi

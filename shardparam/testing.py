@@ -12,7 +12,7 @@ import sys
 import tempfile
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import pytest
 
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from shardparam.runtime.mpi import MpiTransport
 
 _JOB = pytest.StashKey[Communicator]()
+_SUBTESTS = pytest.StashKey[list[Any]]()  # while a test runs, the troubles of its subtests
+_FAILED_SUBTEST = pytest.StashKey[Any]()
 
 
 def _real_ranks(config: pytest.Config) -> Communicator | None:
@@ -38,16 +40,21 @@ def _count(item: pytest.Item) -> int | None:
     return item.callspec.params.get("rank_count") if hasattr(item, "callspec") else None
 
 
-@pytest.hookimpl(trylast=True)
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "ranks(*counts, ranks_per_host=None): run on so many ranks")
     if config.getoption("--with-mpi", False) or config.getoption("--only-mpi", False):
         config.stash[_JOB] = world()
-        reporter = config.pluginmanager.get_plugin("terminalreporter")
-        if world().rank and reporter:  # rank 0 reports for all
-            config.pluginmanager.unregister(reporter)
-            config.pluginmanager.register(type(reporter)(config, io.StringIO()), "terminalreporter")
+        if world().rank:  # rank 0 reports for all
             config.option.xmlpath = None
+
+
+@pytest.hookimpl(trylast=True, specname="pytest_configure")
+def pytest_silence_other_ranks(config: pytest.Config) -> None:
+    real, plugins = _real_ranks(config), config.pluginmanager
+    if real and real.rank and (reporter := plugins.get_plugin("terminalreporter")):
+        plugins.unregister(reporter)
+        plugins.register(type(reporter)(config, io.StringIO()), "terminalreporter")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -67,6 +74,11 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         for item in filter(_count, items):
             if config.getoption("--only-mpi", False):
                 item.add_marker("mpi")
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("ranks") and _count(item) is None:
+        pytest.fail(f"{item.name} would run on one rank: `ranks` cannot mark a unittest.TestCase", False)
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
@@ -138,33 +150,47 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     return True
 
 
-@pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+# These are wrappers of the older kind, so that loading the plugin does no harm to pytest 7.
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
+    troubles: list[_Trouble] = []
+    item.stash[_SUBTESTS] = troubles
+    yield
+    del item.stash[_SUBTESTS]
+    item.stash[_FAILED_SUBTEST] = next((trouble for trouble in troubles if trouble.outcome == "failed"), None)
+
+
+class _Trouble(NamedTuple):
+    """A rank's report of a test that has not passed. The first cause sorts first."""
+
+    is_secondary: bool  # it only waited in vain
+    is_skip: bool
+    rank: int
+    outcome: str
+    text: Any
+    sections: Any
+    wasxfail: str | None
+
+
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
     """On real ranks, give every rank the same report: that of the first cause."""
-    report = yield
-    real = _real_ranks(item.config)
+    report, real, mine = (yield).get_result(), _real_ranks(item.config), None
     if real is None or real.size == 1:
-        return report
-    mine = None
+        return
     if not report.passed:
-        # A rank that only waited in vain is not the cause.
-        secondary = call.excinfo is not None and isinstance(call.excinfo.value, CollectiveError)
-        text = report.longrepr if report.skipped else report.longreprtext
-        mine = (
-            secondary,
-            report.skipped,
-            real.rank,
-            report.outcome,
-            text,
-            report.sections,
-            getattr(report, "wasxfail", None),
-        )
-    troubles = sorted(filter(None, real.collect(f"the {call.when} of {item.nodeid}", mine)))
-    if troubles:
-        *kind, rank, report.outcome, report.longrepr, report.sections, wasxfail = troubles[0]
-        if wasxfail is not None:
-            report.wasxfail = wasxfail
+        is_secondary = call.excinfo is not None and isinstance(call.excinfo.value, CollectiveError)
+        text, wasxfail = report.longrepr if report.skipped else report.longreprtext, getattr(report, "wasxfail", None)
+        mine = _Trouble(is_secondary, report.skipped, real.rank, report.outcome, text, report.sections, wasxfail)
+    if _SUBTESTS in item.stash:  # ranks need not have the same ones
+        item.stash[_SUBTESTS] += [mine] if mine else []
+        return
+    mine = mine or (item.stash.get(_FAILED_SUBTEST, None) if call.when == "call" else None)
+    if troubles := sorted(filter(None, real.collect(f"the {call.when} of {item.nodeid}", mine))):
+        first = troubles[0]
+        report.outcome, report.longrepr, report.sections = first.outcome, first.text, first.sections
+        if first.wasxfail is not None:
+            report.wasxfail = first.wasxfail
         if report.failed:
-            failed = name_ranks(trouble[2] for trouble in troubles if list(trouble[:2]) == kind)
-            report.longrepr = f"failed on {failed}; this is rank {rank}:\n\n{report.longrepr}"
-    return report
+            failed = name_ranks(trouble.rank for trouble in troubles if trouble[:2] == first[:2])
+            report.longrepr = f"failed on {failed}; this is rank {first.rank}:\n\n{report.longrepr}"

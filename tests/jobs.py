@@ -14,6 +14,7 @@ from typing import NamedTuple
 from shardparam.cli import installation
 
 ROOT = Path(__file__).parent.parent
+RANK = "int(os.environ.get('PMI_RANK') or os.environ['OMPI_COMM_WORLD_RANK'])"  # for a script that has not joined
 mpi = functools.cache(installation.find)
 
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import tomllib
 
 import jobs
 import pytest
@@ -37,3 +38,32 @@ def test_a_clean_read_only_install(source, tmp_path):
         real = passes(venv / "bin/mpirun", "-n", 2, venv / "bin/python", train, "--steps", 20, env=env)
         assert real.splitlines()[-1] == simulated.splitlines()[-1]
     assert any(tmp_path.glob("home/**/*.nbi")) == (source == "wheel")
+
+
+def test_the_lowest_versions_on_the_systems_own_mpi(tmp_path):
+    """As on a cluster: no MPI wheel, but Debian's Open MPI 4. An old pytest must not mind the plugin."""
+    project = tomllib.loads((jobs.ROOT / "pyproject.toml").read_text())["project"]
+    lowest = [need.replace(">=", "==") for need in project["dependencies"] + project["optional-dependencies"]["test"]]
+    bin, env = tmp_path / "venv" / "bin", {"NUMBA_CACHE_DIR": str(tmp_path), "OMP_NUM_THREADS": "1"}
+
+    def passes(*command):
+        return jobs.passes(command, cwd=jobs.ROOT, env=env, timeout=900)
+
+    passes(sys.executable, "-m", "venv", bin.parent)
+    passes(bin / "pip", "install", "-q", *lowest, jobs.ROOT)
+    assert "Open MPI 4" in passes(bin / "shardparam", "doctor")
+    chosen = [
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "tests/test_model.py",
+        "tests/comm",
+        "tests/checkpoint/test_converting.py",
+    ]
+    passes(bin / "shardparam", "run", "-n", 2, "-m", "pytest", "--with-mpi", "-m", "ranks", *chosen)
+    passes(
+        bin / "pytest", *chosen[:3], "tests/init/test_generator.py", "tests/checkpoint/test_round_trip.py", "tests/cli"
+    )
+    passes(bin / "pip", "install", "-q", "pytest==7.2.0", "pluggy==1.0.0")
+    (tmp_path / "test_other.py").write_text("def test_it(): assert True")
+    assert "1 passed" in passes(bin / "pytest", tmp_path / "test_other.py")

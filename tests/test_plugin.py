@@ -66,3 +66,32 @@ def test_one_ranks_failure_gives_one_report_and_no_hang(real, summary, tmp_path)
     assert outcome.out.count("assert 2 != 2") == 1 and "on rank 2" in outcome.out
     assert "rank 1 has finished" in outcome.out
     assert jobs.survivors(path) == []
+
+
+PARTS = """
+    import unittest, pytest
+
+    @pytest.mark.ranks(2)
+    @pytest.mark.parametrize("wrong", [None, 1])
+    def test_subtests(subtests, wrong):
+        for k in range(2 + sp.world().rank):
+            with subtests.test(k=k):
+                assert sp.world().rank != wrong or k
+        sp.world().barrier()
+
+    class Old(unittest.TestCase):
+        @pytest.mark.ranks(2)
+        def test_marked(self):
+            assert sp.world().size
+    """
+
+
+@pytest.mark.launches
+def test_subtests_unittest_classes_and_junit_on_real_ranks(tmp_path):
+    path = jobs.script(tmp_path, PARTS, "test_parts.py")
+    start = "import pytest, sys, shardparam as sp; pytest.main([*sys.argv[1:], f'--junitxml={sp.world().rank}.xml'])"
+    words = ["-c", start, "-q", "--color=no", "-p", "no:cacheprovider", "--with-mpi", path]
+    outcome = jobs.run(jobs.launch("mpirun", 3, *words), cwd=tmp_path, timeout=90)
+    assert "1 failed, 1 passed, 1 error" in outcome.out, outcome.out + outcome.err
+    assert "failed on rank 1" in outcome.out and "cannot mark a unittest.TestCase" in outcome.out
+    assert [file.name for file in tmp_path.glob("*.xml")] == ["0.xml"]

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +22,7 @@ ctypes.CDLL(None).dladdr(ctypes.CDLL(MPI.__file__).MPI_Init, info)
 name, version = MPI.get_vendor()
 print(json.dumps([name, ".".join(map(str, version)), info[0].decode()]))
 """
+_FORWARDED = re.compile(r"\w+_(NUM|MAXIMUM)_THREADS|PYTHON\w+|(NUMBA|SHARDPARAM|MPI4PY)_\w+")
 
 
 class Installation(NamedTuple):
@@ -45,7 +48,7 @@ def _is_open_mpi(mpiexec: str) -> bool:
 def find() -> Installation:
     probe = subprocess.run([sys.executable, "-c", _PROBE], capture_output=True, text=True, stdin=subprocess.DEVNULL)
     if probe.returncode:
-        raise NotInstalled(launcher.NO_LIBRARY)
+        raise NotInstalled(launcher.no_library(re.split(r"(?m)^(?=\w+Error)", probe.stderr)[-1].strip()))
     vendor, version, library = json.loads(probe.stdout.splitlines()[-1])
     # The launcher lies in the `bin` beside the library's `lib`. Under /usr several MPIs may share that.
     for prefix in Path(library).resolve().parents[1:4]:
@@ -59,8 +62,18 @@ def find() -> Installation:
     )
 
 
-def launch_command(mpi: Installation, ranks: int, hostfile: str | None = None) -> list[str]:
+def _chooses_binding(words: Sequence[str]) -> bool:
+    given = " ".join([*words, *(name for name in os.environ if "_MCA_" in name)])
+    return re.search(r"bind-?(to|ing)|(?i:\bpe(-list)?=)|cpu-?(set|list)|rankfile|cpus-per", given) is not None
+
+
+def launch_command(mpi: Installation, ranks: int, hostfile: str | None = None, words: Sequence[str] = ()) -> list[str]:
+    """`words` are the user's for `mpiexec`, which win over ours."""
     command = [mpi.mpiexec, "-n", str(ranks)]
     if mpi.is_open_mpi:
-        command += ["--oversubscribe", "--bind-to", "none", *["--allow-run-as-root"] * (os.geteuid() == 0)]
-    return command + (["--hostfile" if mpi.is_open_mpi else "-f", hostfile] if hostfile else [])
+        command += ["--allow-run-as-root"] * (os.geteuid() == 0)
+        command += ["--oversubscribe"] * ("oversubscribe" not in " ".join(words).lower())
+        command += ["--bind-to", "none"] * (not _chooses_binding(words))
+        for name in sorted(filter(_FORWARDED.fullmatch, launcher.environment_for_new_job())):  # MPICH forwards all
+            command += ["-x", name] * (not any(word.partition("=")[0] == name for word in words))
+    return [*command, *(["--hostfile" if mpi.is_open_mpi else "-f", hostfile] if hostfile else []), *words]

@@ -13,7 +13,7 @@ from typing import NoReturn
 import numpy as np
 
 from shardparam.base import ambient, threads
-from shardparam.cli import installation
+from shardparam.cli import hostfile, installation
 from shardparam.cli.rank import divide_cores
 from shardparam.cli.script import load_script
 from shardparam.runtime import launcher
@@ -90,7 +90,11 @@ def run(args: argparse.Namespace) -> int:
         mpi = installation.find()
     except installation.NotInstalled as error:
         sys.exit(f"shardparam: {error}")
-    command = [*installation.launch_command(mpi, args.ranks, args.hostfile), *args.mpi_arg]
+    try:
+        hosts = args.hostfile and hostfile.rewritten(args.hostfile, mpi.is_open_mpi)
+    except (ValueError, OSError) as error:
+        sys.exit(f"shardparam: cannot use the hostfile {args.hostfile}: {error}")
+    command = installation.launch_command(mpi, args.ranks, hosts, args.mpi_arg)
     # mpiexec splits its command line at a lone colon, so the script's words travel in one argument.
     command += [sys.executable, "-P", _RANK, repr([args.module, *words])]
     os.execve(command[0], command, launcher.environment_for_new_job())

@@ -9,12 +9,13 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from threading import _register_atexit  # type: ignore[attr-defined]
 from types import ModuleType, TracebackType
 from typing import Any, NoReturn
 
 from shardparam.base import ambient, threads
+from shardparam.comm.transport import report_seconds, user_line
 from shardparam.runtime import launcher, watch
 
 _ELECTION_SECONDS = 0.2
@@ -22,8 +23,22 @@ _JOIN_AT_EXIT_SECONDS = 10.0
 _LINGER_SECONDS = 1.0
 _SAVE_SECONDS = 60.0  # how long a rank that has failed lets a background save go on
 _exit = os._exit
-_leaving = threading.Event()
+_leaving, _has_failed = threading.Event(), threading.Event()
 _guarded: int | None = None  # the process whose failure and exit are handled; a forked child's are not
+
+
+@contextlib.contextmanager
+def _reporting_a_long_start(launch: launcher.Launch | None) -> Iterator[None]:
+    """MPI starts only when every rank starts it. A rank that is a shell script may end without doing so."""
+    text = f"shardparam: rank {launch and launch.rank} waits at {user_line()} for all ranks to start MPI\n"
+    timer = threading.Timer(report_seconds(), sys.stderr.write, [text])
+    timer.name, timer.daemon = f"{threads.OWN_PREFIX}starting", True
+    with contextlib.suppress(RuntimeError):
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @functools.cache
@@ -31,14 +46,16 @@ def start_mpi() -> ModuleType:
     """Start MPI if need be, check that it matches the launcher, and return the back end."""
     launch = launcher.launch()
     try:
-        from shardparam.runtime import mpi
+        with _reporting_a_long_start(launch):
+            from shardparam.runtime import mpi
     except (ImportError, RuntimeError) as error:
-        raise RuntimeError(launcher.NO_LIBRARY) from error
-    if launch and launch.size not in (None, mpi.WORLD.size):
+        raise RuntimeError(launcher.no_library(error)) from None
+    if launch and (launch.size not in (None, mpi.WORLD.size) or launch.rank >= mpi.WORLD.size):
+        started = f"{launch.size} ranks" if launch.size else f"this as rank {launch.rank}"
         raise RuntimeError(
-            f"{launch.launcher} started {launch.size} ranks, but mpi4py loaded {mpi.library()}, which sees a world of "
+            f"{launch.launcher} started {started}, but mpi4py loaded {mpi.library()}, which sees a world of "
             f"{mpi.WORLD.size}: the launcher belongs to another MPI. Start the job with `shardparam run -n "
-            f"{launch.size} ...` or with that library's own mpiexec; under srun, pass the --mpi option that it needs"
+            f"{launch.size or 'N'} ...` or with that library's own mpiexec; under srun, pass the --mpi that it needs"
         )
     if mpi.WORLD.size > 1:
         guard()
@@ -54,12 +71,20 @@ def guard() -> None:
         sys.excepthook = functools.partial(_on_exception, sys.excepthook)
         atexit.register(_leave)
         os._exit = _exit_in_order
+        if launcher.is_run_by_a_shell():
+            sys.exit = functools.partial(_note_exit, sys.exit)
         # Python joins the program's threads before it runs exit handlers. These hooks come first, latest first, and
         # the one that this import registers waits for thread pools.
         import concurrent.futures.thread  # noqa: F401
 
         with contextlib.suppress(RuntimeError):  # the program has ended already
             _register_atexit(_end_program)
+
+
+def _note_exit(exit: Callable[[Any], NoReturn], status: Any = None, /) -> NoReturn:
+    if status:
+        _has_failed.set()
+    exit(status)
 
 
 def is_guarded() -> bool:
@@ -182,6 +207,9 @@ def _linger() -> None:
 def _running_mpi() -> ModuleType | None:
     """The back end, started if need be, since other ranks may be waiting for this one to join."""
     if not is_guarded() or ("mpi4py.MPI" in sys.modules and not launcher.mpi_is_running()):
+        return None
+    # MPI starts once for each rank, and a shell's next command may be the one that wants it.
+    if "mpi4py.MPI" not in sys.modules and launcher.is_run_by_a_shell() and not _has_failed.is_set():
         return None
     try:
         return start_mpi()

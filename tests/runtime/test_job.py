@@ -54,7 +54,7 @@ def test_one_ranks_mistake_ends_the_job(how, mistake, tmp_path):
     ],
 )
 def test_failures_before_the_world_and_on_all_ranks_are_told_once(how, code, cause, tmp_path):
-    rank = "rank = int(os.environ.get('PMI_RANK') or os.environ['OMPI_COMM_WORLD_RANK'])"
+    rank = f"rank = {jobs.RANK}"
     path = jobs.script(tmp_path, f"{rank}\n{code}\nsp.world().barrier()")
     outcome = jobs.run(jobs.launch(how, 3, path), timeout=60)
     assert_ended(outcome, path)
@@ -112,7 +112,7 @@ def test_a_killed_job_leaves_no_shared_memory(tmp_path):
 
 LINGERING = "import threading\nthreading.Thread(target=threading.Event().wait).start()"
 POOLED = "import concurrent.futures as f\nf.ThreadPoolExecutor().submit(time.sleep, 600)"
-RANK = "rank = int(os.environ.get('PMI_RANK') or os.environ['OMPI_COMM_WORLD_RANK'])"
+RANK = f"rank = {jobs.RANK}"
 
 
 @pytest.mark.parametrize(("thread", "joined"), [(LINGERING, True), (LINGERING, False), (POOLED, True)])

@@ -1,0 +1,94 @@
+"""What clusters' launchers and files hand to a job."""
+
+import os
+import sys
+
+import jobs
+import pytest
+
+from shardparam.cli import hostfile, rank
+
+SIZE = "print(sp.world().size)"
+
+
+@pytest.mark.parametrize(
+    ("is_open_mpi", "expected"),
+    [(True, "a slots=2\nb slots=3 max_slots=4\nc\n::1 slots=1\n"), (False, "a:2\nb:3\nc\n::1:1\n")],
+)
+def test_a_hostfile_may_be_in_either_format_as_editors_save_it(is_open_mpi, expected, tmp_path):
+    path = tmp_path / "hosts"
+    path.write_bytes("\ufeff# ours\r\na:2  # head\r\n\r\n\tb slots = 3 max_slots=4\r\nc\r\n::1 slots=1".encode())
+    with open(hostfile.rewritten(path, is_open_mpi)) as file:
+        assert file.read() == expected
+    for line in "a:two", "a slots=0", "a 4", "a:2 slots=3", "slots=2":
+        path.write_text(f"fine\n{line}")
+        with pytest.raises(ValueError, match="line 2"):
+            hostfile.rewritten(path, is_open_mpi)
+
+
+@pytest.mark.launches
+def test_a_job_starts_from_the_other_mpis_hostfile(tmp_path):
+    (tmp_path / "hosts").write_text("localhost:2 # head\r\n" if jobs.mpi().is_open_mpi else "localhost slots=2\r\n")
+    command = jobs.launch("run", 2, "--hostfile", tmp_path / "hosts", jobs.script(tmp_path, SIZE))
+    assert jobs.passes(command) == "2\n2\n"
+
+
+@pytest.mark.parametrize(
+    ("mine", "launchers", "threads"), [(8, 64, 8), (64, 64, 8), (32, 64, 8), (4, 4, 1), (1, 64, 1)]
+)
+def test_ranks_that_are_pinned_use_their_cores(mine, launchers, threads, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(launchers if process else mine))
+    rank.divide_cores(8, launcher=123)
+    assert os.environ["OMP_NUM_THREADS"] == str(threads)
+
+
+@pytest.mark.launches
+def test_the_users_binding_wins(tmp_path):
+    path = jobs.script(tmp_path, "print(len(os.sched_getaffinity(0)))")
+    assert jobs.passes(jobs.launch("run", 1, "--mpi-arg=--bind-to", "--mpi-arg=hwthread", path)) == "1\n"
+
+
+@pytest.mark.launches
+def test_settings_reach_a_host_whose_shell_has_none(tmp_path):
+    shell, names = tmp_path / "ssh", ["OMP_NUM_THREADS", "PYTHONPATH", "NUMBA_CACHE_DIR", "SHARDPARAM_REPORT_SECONDS"]
+    shell.write_text(
+        '#!/bin/sh\nwhile [ "$1" != elsewhere ]; do shift; done; shift\nexec env -i PATH="$PATH" sh -c "$*"\n'
+    )
+    shell.chmod(0o755)
+    (tmp_path / "hosts").write_text("elsewhere:1")
+    words = (
+        ["--mca", "plm_rsh_agent", shell] if jobs.mpi().is_open_mpi else ["-launcher", "ssh", "-launcher-exec", shell]
+    )
+    path = jobs.script(tmp_path, f"print(*map(os.environ.get, {names}))")
+    command = jobs.launch("run", 1, "--hostfile", tmp_path / "hosts", *(f"--mpi-arg={word}" for word in words), path)
+    assert jobs.passes(command, env=dict.fromkeys(names, "3"), cwd=tmp_path) == "3 3 3 3\n"
+
+
+@pytest.mark.launches
+@pytest.mark.parametrize(("first", "status"), [("pass", 0), (f"sys.exit({jobs.RANK} == 1)", 1)])
+def test_a_command_that_only_imports_leaves_mpi_to_the_next(first, status, tmp_path):
+    prepare, train = jobs.script(tmp_path, first, "prepare.py"), jobs.script(tmp_path, SIZE)
+    command = jobs.launch("mpirun", 2)[:-1]
+    outcome = jobs.run([*command, "sh", "-c", '"$0" "$1" && "$0" "$2"', sys.executable, prepare, train], timeout=60)
+    assert (bool(outcome.status), outcome.out.count("2")) == (status, 0 if status else 2), outcome.err
+
+
+@pytest.mark.launches
+def test_a_rank_whose_launcher_gives_no_size_is_no_world_of_one(tmp_path):
+    outcome = jobs.run([sys.executable, jobs.script(tmp_path, SIZE)], env={"PMI_RANK": "1", "PALS_RANKID": "1"})
+    assert outcome.status and not outcome.out
+
+
+@pytest.mark.launches
+def test_the_loaders_own_message_is_shown(tmp_path):
+    (tmp_path / "libmpi.so").write_text("not a library" * 9)
+    path, broken = jobs.script(tmp_path, SIZE), {"MPI4PY_LIBMPI": str(tmp_path / "libmpi.so")}
+    for how in "run", "mpirun":
+        assert "invalid ELF header" in jobs.run(jobs.launch(how, 2, path), env=broken).err
+
+
+def test_the_example_runs_in_an_ascii_locale(tmp_path):
+    (tmp_path / "text").write_text("Grüße", encoding="utf-8")
+    command = [sys.executable, jobs.ROOT / "examples" / "train_lm.py", "--steps", 2, "--text", tmp_path / "text"]
+    assert "sample" in jobs.passes(command, env={"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"})

@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import threading
+from pathlib import Path
 from typing import Any
 
 from shardparam.base.errors import CheckpointError
@@ -54,8 +55,10 @@ class Saving:
     def _run(self, shard: Shard) -> None:
         rank = self._world.rank
         report = self._attempt(shard.write, self._folder)
-        if rank:  # if the disk is too full for this, `wait` or the exit brings the news
-            report = self._attempt(manifest.write_json, self._report_path(rank), {"report": report}) or report
+        if rank and (failure := self._attempt(manifest.write_json, self._report_path(rank), {"report": report})):
+            report = report if isinstance(report, str) else failure
+            with contextlib.suppress(OSError):  # an empty file needs no room. Else `wait` or the exit brings the news
+                Path(self._folder, manifest.report_name(rank, has_failed=True)).touch()
         self._reports.setdefault(rank, report)
         self._failure = report if isinstance(report, str) else None
         self._is_written.set()
@@ -84,7 +87,10 @@ class Saving:
             raise
 
     def _has_reported(self, rank: int) -> bool:
-        if rank not in self._reports and manifest.report_name(rank) in os.listdir(self._folder):
+        names = () if rank in self._reports else os.listdir(self._folder)
+        if manifest.report_name(rank, has_failed=True) in names:
+            self._reports.setdefault(rank, f"cannot save {self.path}: rank {rank} cannot write there")
+        elif manifest.report_name(rank) in names:
             with contextlib.suppress(ValueError), open(self._report_path(rank), "rb") as file:  # it may be half written
                 report = json.load(file)["report"]
                 self._reports.setdefault(rank, report if isinstance(report, str) else Checksums(*report))
@@ -104,10 +110,12 @@ class Saving:
                 call = f"the wait for the save of {self.path}"
                 world.agree(call)
                 self._is_written.wait()
-                self._reports.update(enumerate(world.collect(call, self._reports[world.rank])))
+                reports = world.collect(call, self._reports[world.rank])
+                self._reports.update(enumerate(reports))
                 self._has_news.set()
                 self._thread.join()
                 self._failure, self._is_settled = world.agree(call, self._failure), True
+                self._failure = self._failure and next((r for r in reports if isinstance(r, str)), self._failure)
                 del world.transport.home.saves[world]
         if self._failure:
             raise CheckpointError(self._failure)

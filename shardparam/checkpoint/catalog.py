@@ -1,10 +1,7 @@
 """What a path holds: our checkpoint, one file, a Hugging Face folder or PyTorch's shards, as whole tensors."""
 
-import functools
-import json
-import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,25 +10,79 @@ import xxhash
 from shardparam.base.errors import CheckpointError
 from shardparam.checkpoint import manifest
 from shardparam.checkpoint.conversion import Conversion, Scale
+from shardparam.checkpoint.listing import Found, Listing, combine, is_tiled, listing_of
 from shardparam.checkpoint.manifest import Manifest
 from shardparam.checkpoint.pinning import Pinned, file_errors, pin
 from shardparam.checkpoint.reading import Piece, Read, plan_reads, run_reads
-from shardparam.checkpoint.safetensors_file import SHARDING_KEY, Entry, is_absurd
+from shardparam.checkpoint.safetensors_file import Entry, is_absurd
 from shardparam.checkpoint.stored_file import RecentBlocks, StoredFile
 from shardparam.layout.boxes import Box, Shape, whole
 
+_FEW_PIECES = 8  # which Python sorts out faster than NumPy
 STATE_KEY = "shardparam_state"  # in the metadata of a merged file: names in `optimizer/` are an optimizer's state
+
+
+class Files:
+    """The files of one save by number. Each is opened when it is first needed."""
+
+    def __init__(self, pinned: Pinned) -> None:
+        self._pinned, self._recent, self.names = pinned, RecentBlocks(), pinned.names
+        self._open: dict[int, StoredFile] = {}
+
+    def path(self, number: int) -> str:
+        return os.path.join(self._pinned.folder, self.names[number])
+
+    def get(self, number: int, data_start: int | None = None) -> StoredFile:
+        """Given where its data starts, its header is not read."""
+        if number not in self._open:
+            name, record = self.names[number], self._pinned.manifest
+            sums = record.files[name] if record else None
+            self._open[number] = StoredFile(self.path(number), self._pinned.file(name), sums, self._recent, data_start)
+        return self._open[number]
+
+    def listing(self, numbers: Iterable[int]) -> Listing:
+        """Read and check some headers."""
+        index, found = self._pinned.tensor_files, Listing()
+        for number in numbers:
+            file, own = self.get(number), self.names[number]
+            if self._pinned.manifest is None and "shardparam" in file.metadata:
+                raise CheckpointError(
+                    f"{file.path} is a part of a checkpoint; open its folder, which must hold {manifest.NAME}"
+                )
+            combine(found, listing_of(number, file, lambda name, own=own: index.get(name, own) == own))  # type: ignore[misc]
+        return found
 
 
 class Tensor(NamedTuple):
     name: str
     shape: Shape
     entry: Entry  # of the whole
-    pieces: list[Piece]
+    rows: bytes  # as in a listing
+    files: Files
+
+    @property
+    def pieces(self) -> int:
+        return len(self.rows) // (8 * (3 + 2 * len(self.shape)))
+
+    def _pieces(self, box: Box) -> Iterator[Piece]:
+        """Those that meet a box."""
+        dims = len(self.shape)
+        table = np.frombuffer(self.rows, np.int64).reshape(-1, 3 + 2 * dims)
+        for dim, side in enumerate(box) if len(table) > _FEW_PIECES else ():
+            table = table[(table[:, 3 + dim] < side.stop) & (table[:, 3 + dim] + table[:, 3 + dims + dim] > side.start)]
+        for number, data_start, start, *sizes in table.tolist():
+            its = tuple([slice(a, a + n) for a, n in zip(sizes, sizes[dims:])])
+            if all(a.start < b.stop and b.start < a.stop for a, b in zip(its, box)):
+                yield Piece(self.files.get(number, data_start), start, its)
 
     def reads(self, box: Box, out: np.ndarray, scale: Scale | None = None) -> Iterator[Read]:
         """Those that fill `out` with a box."""
-        return plan_reads(self.pieces, box, out, Conversion(self.name, self.entry.dtype, out.dtype, scale))
+        pieces = list(self._pieces(box)) if out.size else []
+        return plan_reads(pieces, box, out, Conversion(self.name, self.entry.dtype, out.dtype, scale))
+
+    def as_vector(self) -> "Tensor":
+        """A scalar, with one dim."""
+        return self._replace(shape=(1,), rows=self.rows + np.array([0, 1], np.int64).tobytes())
 
     def read(self, box: Box, out: np.ndarray, scale: Scale | None = None) -> None:
         with file_errors(f"read {self.name!r}"):
@@ -46,9 +97,13 @@ class Tensor(NamedTuple):
 class Catalog(NamedTuple):
     path: str
     folder: str
-    files: list[StoredFile]
+    numbered: Files
     tensors: dict[str, Tensor]
     manifest: Manifest | None
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [self.numbered.get(number) for number in range(len(self.numbered.names))]
 
     @property
     def state(self) -> set[str]:
@@ -61,93 +116,33 @@ class Catalog(NamedTuple):
     def fingerprint(self) -> str:
         """Tells one save's values from another's: for certain with checksums, and else by a sample."""
         with file_errors(f"read {self.path}"):
-            return xxhash.xxh3_64_hexdigest(repr([file.sums or file.sample for file in self.files]).encode())
+            marks = list(self.manifest.files.values()) if self.manifest else [file.sample for file in self.files]
+            return xxhash.xxh3_64_hexdigest(repr(marks).encode())
 
 
 def open_catalog(path: Any) -> Catalog:
-    return read_catalog(pin(path))
+    """It holds all the files, and has checked their headers."""
+    files = Files(pinned := pin(path))
+    with file_errors(f"read {pinned.path}"):
+        return catalog_of(pinned, files, files.listing(range(len(files.names))))
 
 
-def read_catalog(pinned: Pinned) -> Catalog:
-    """Read and check the headers."""
-    path, folder, record, recent = pinned.path, pinned.folder, pinned.manifest, RecentBlocks()
-    with file_errors(f"read {path}"):
-        files = [
-            StoredFile(os.path.join(folder, name), file, record.files[name] if record else None, recent)
-            for name, file in pinned.files.items()
-        ]
-    for file in files:
-        if record is None and "shardparam" in file.metadata:
-            raise CheckpointError(
-                f"{file.path} is a part of a checkpoint; open its folder, which must hold {manifest.NAME}"
-            )
-    index = pinned.tensor_files
-    tensors = _assemble(files, {name: os.path.join(folder, file) for name, file in index.items()})
-    for name in index.keys() - tensors.keys():
-        raise CheckpointError(f"the index of {path} lists {name!r} in {index[name]}, which does not hold it")
-    return Catalog(path, folder, files, tensors, record)
+def catalog_of(pinned: Pinned, files: Files, listing: Listing) -> Catalog:
+    """From the listing of all the files."""
+    for name in pinned.tensor_files.keys() - listing.keys():
+        file = pinned.tensor_files[name]
+        raise CheckpointError(f"the index of {pinned.path} lists {name!r} in {file}, which does not hold it")
+    tensors = {name: _tensor(name, found, files) for name, found in listing.items()}
+    return Catalog(pinned.path, pinned.folder, files, tensors, pinned.manifest)
 
 
-@functools.lru_cache(maxsize=1024, typed=True)
-def _is_corner(*offsets: Any) -> bool:
-    return all(type(n) is int and 0 <= n < 1 << 59 for n in offsets)
-
-
-def _offsets(file: StoredFile) -> dict[str, list[int]] | None:
-    if SHARDING_KEY not in file.metadata:
-        return None
-    try:
-        info = json.loads(file.metadata[SHARDING_KEY])
-        offsets = {entry.name: info[entry.name]["saved_offsets"] for entry in file.entries}
-        for entry in file.entries:
-            found = offsets[entry.name]
-            if len(found) != len(entry.shape) or not _is_corner(*found):
-                raise ValueError(f"the offsets of {entry.name!r}, of shape {entry.shape}, are {found}")
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise CheckpointError(f"{file.path} is damaged: its {SHARDING_KEY} is wrong ({error!r})") from None
-    return offsets
-
-
-_Found = tuple[StoredFile, int, Entry, Shape]  # a piece: its file, its start, its entry, and its first element's place
-
-
-def _assemble(files: list[StoredFile], index: dict[str, str]) -> dict[str, Tensor]:
-    found: dict[str, list[_Found]] = {}
-    for file in files:
-        start, offsets = file.data_start, _offsets(file)
-        for entry in file.entries:
-            if offsets is not None or index.get(entry.name, file.path) == file.path:
-                corner = (0,) * len(entry.shape) if offsets is None else tuple(offsets[entry.name])
-                found.setdefault(entry.name, []).append((file, start, entry, corner))
-            start += entry.nbytes
-    return {name: _tensor(name, pieces) for name, pieces in found.items()}
-
-
-def _tensor(name: str, found: list[_Found]) -> Tensor:
-    files, starts, entries, corners = zip(*found)
-    alike = len({(entry.code, len(entry.shape)) for entry in entries}) == 1
-    if not (tiling := alike and _tiling(corners, tuple([entry.shape for entry in entries]))):
-        where = ", ".join(file.path for file in files[:4])
+def _tensor(name: str, found: Found, files: Files) -> Tensor:
+    code, shape, _, rows = found
+    if not code or is_absurd(shape) or not is_tiled(found):
+        numbers = np.frombuffer(rows, np.int64)[:: 3 + 2 * len(shape)][:4].tolist()
         raise CheckpointError(
-            f"the pieces of {name!r} in {where} {'overlap or leave gaps' if alike else 'differ in dtype or dims'}; "
+            f"the pieces of {name!r} in {', '.join(map(files.path, numbers))} "
+            f"{'overlap or leave gaps' if code else 'and another file differ in dtype or dims'}; "
             "a file is missing, or the folder holds more than one model"
         )
-    return Tensor(name, tiling[0], Entry(name, entries[0].code, tiling[0]), list(map(Piece, files, starts, tiling[1])))
-
-
-@functools.lru_cache(maxsize=64)
-def _tiling(corners: tuple[Shape, ...], shapes: tuple[Shape, ...]) -> tuple[Shape, list[Box]] | None:
-    """The shape that these pieces cover exactly once, if they do, and their boxes."""
-    boxes = [tuple([slice(a, a + n) for a, n in zip(*piece)]) for piece in zip(corners, shapes)]
-    shape = tuple(max(side.stop for side in sides) for sides in zip(*boxes))
-    return None if is_absurd(shape) or sum(map(_signature, boxes)) != _signature(whole(shape)) else (shape, boxes)
-
-
-@functools.lru_cache(maxsize=1 << 16)
-def _mark(dim: int, edge: int) -> int:
-    return xxhash.xxh3_64_intdigest(edge.to_bytes(8), seed=dim)
-
-
-def _signature(box: Box) -> int:
-    """A hashed measure: boxes tile another exactly when their measures add up to its, barring a 2**-60 fluke."""
-    return math.prod([_mark(dim, side.stop) - _mark(dim, side.start) for dim, side in enumerate(box)])
+    return Tensor(name, shape, Entry(name, code, shape), rows, files)

@@ -11,8 +11,8 @@ from shardparam.base import allocation
 from shardparam.base.casts import is_float
 from shardparam.base.dtypes import FLOATS
 from shardparam.base.errors import CheckpointError, WrongTypeError, check_flag
-from shardparam.checkpoint import manifest, pinning
-from shardparam.checkpoint.catalog import Catalog, Tensor, read_catalog
+from shardparam.checkpoint import listing, manifest, pinning
+from shardparam.checkpoint.catalog import Catalog, Files, Tensor, catalog_of
 from shardparam.checkpoint.checks import blocks_to_check
 from shardparam.checkpoint.contents import Contents, finish_saving, layout_record, without_collections
 from shardparam.checkpoint.naming import Names, split_state_name
@@ -27,14 +27,14 @@ from shardparam.parameters.variable import Variable
 from shardparam.slices.interim import Use, torn_by
 from shardparam.slices.link import note_written
 
-_FRESH_STARTS = 5  # after another host has deleted the files, as a save does
+_FRESH_STARTS = 6  # after a save has replaced the files
 
 
-def _source(catalog: Catalog, names: Names, key: str, v: Variable) -> tuple[Tensor | None, Box]:
+def _source(catalog: Catalog, names: Names, key: str, v: Variable, owner: Variable | None) -> tuple[Tensor | None, Box]:
     """The tensor that is stored as `key`, if there is one, and where this rank's slice lies in it."""
     record = catalog.manifest
     if not (record and key in record.layerwise):
-        return names.find(key, v.slice), v.slices
+        return names.find(key, (owner or v).slice, is_state=owner is not None), v.slices
     if not v.slice.placement.layerwise or (record.ranks, record.layerwise[key]) != (
         v.slice.world.size,
         layout_record(v),
@@ -45,13 +45,6 @@ def _source(catalog: Catalog, names: Names, key: str, v: Variable) -> tuple[Tens
             f"{manifest.copy_name(key, 0)!r} from open_checkpoint"
         )
     return catalog.tensors.get(manifest.copy_name(key, v.slice.world.rank)), whole(v.slice_shape)
-
-
-def _master_from_weight(weight: Tensor, master: Variable) -> Tensor:
-    """A run in wider floats kept no masters, as its weights were as good. A scalar's master has one dim."""
-    if weight.shape or not master.shape:
-        return weight
-    return weight._replace(shape=(1,), pieces=[piece._replace(box=whole((1,))) for piece in weight.pieces])
 
 
 def _check_fits(catalog: Catalog, key: str, v: Variable, tensor: Tensor) -> None:
@@ -86,11 +79,11 @@ def _lacking(catalog: Catalog, missing: list[str]) -> CheckpointError:
     )
 
 
-def _pin_one_save(contents: Contents) -> pinning.Pinned:
+def _pin_one_save(contents: Contents, is_lazy: bool) -> pinning.Pinned:
     """Collective over the world: the same save on every rank, though a writer may be replacing it."""
     before = None
     for _ in range(pinning.ATTEMPTS):
-        pinned = contents.together("opening", lambda: pinning.pin(contents.path))
+        pinned = contents.together("opening", lambda: pinning.pin(contents.path, is_lazy))
         found = contents.world.collect("load: which save", pinned.fingerprint)
         if len(set(found)) == 1:
             return pinned
@@ -106,43 +99,56 @@ def _pin_one_save(contents: Contents) -> pinning.Pinned:
 class _Load:
     """One save on its way into the variables."""
 
-    def __init__(
-        self, contents: Contents, pinned: pinning.Pinned, strict: bool, mapping: dict[str, str] | None
-    ) -> None:
-        self.contents, self.catalog = contents, read_catalog(pinned)
+    def __init__(self, contents: Contents, catalog: Catalog, strict: bool, mapping: dict[str, str] | None) -> None:
+        self.contents, self.catalog = contents, catalog
         self.missing: list[str] = []
         self.fresh: dict[Variable, np.ndarray] = {}  # for lazy variables, which stay lazy if anything fails
         self._to_fresh: list[Read] = []
         self._in_place: list[Read] = []
-        quantization, names = Quantization(self.catalog), Names(self.catalog, mapping)
-        found: dict[str, Tensor] = {}
-        asked = {names.stored(key, False) for key in contents.members.by_key}
+        self._masters: dict[Variable, tuple[np.ndarray, np.dtype]] = {}  # with the dtype of the weights beside them
+        self._quantization, self._names = Quantization(catalog), (names := Names(catalog, mapping))
+        self._asked = {names.stored(key, False) for key in contents.members.by_key}
+        self._weights: dict[str, Tensor] = {}  # the stored float tensors, by the parameters' keys
         for key, v in contents.variables.items():
-            stored = names.stored(key, key in contents.state)
-            tensor, box = _source(self.catalog, names, stored, v)
-            head, owner = split_state_name(key)
-            if not tensor and head.endswith("/master.") and key not in contents.optional and owner in found:
-                tensor = _master_from_weight(found[owner], v)
-            if tensor is None:
-                quantization.refuse_packed(stored)
-                self.missing.append(key)
-                continue
-            if key not in contents.state and tensor.entry.bits > 16 and is_float(tensor.entry.dtype):
-                found[key] = tensor
-            scale = quantization.scale(tensor, v.dtype, asked)
-            names.used.update(quantization.companions(tensor) if scale else ())
-            _check_fits(self.catalog, stored, v, tensor)
-            if v.is_init:
-                self._in_place += tensor.reads(box, v.data, scale)
-            else:
-                self.fresh[v] = allocation.zeros(v.slice_shape, v.dtype)
-                self._to_fresh += tensor.reads(box, self.fresh[v], scale)
+            self._plan(key, v)
         self.lacking = [names.stored(k, k in contents.state) for k in self.missing if k not in contents.optional]
         if strict and self.lacking:
             raise _lacking(self.catalog, self.lacking)
         if strict:
             names.check_architecture(contents.members)
         self.fingerprint = self.catalog.fingerprint()
+
+    def _plan(self, key: str, v: Variable) -> None:
+        contents, catalog, names = self.contents, self.catalog, self._names
+        head, owners_key = split_state_name(key) if key in contents.state else ("", "")
+        stored, owner = names.stored(key, bool(head)), contents.members.by_key.get(owners_key)
+        (tensor, box), weight = _source(catalog, names, stored, v, owner), self._weights.get(owners_key)
+        if weight and owner and key not in contents.optional:
+            if head.endswith("/master.") and not tensor and weight.entry.bits > 16:  # that run needed no masters
+                tensor = weight if weight.shape else weight.as_vector()
+            elif head.endswith("/step.") and weight.entry.bits == 16 and owner.dtype.itemsize > 2:
+                self._plan_master(owner, names.stored(f"{head.removesuffix('step.')}master.{owners_key}", True), weight)
+        if tensor is None:
+            self._quantization.refuse_packed(stored)
+            self.missing.append(key)
+            return
+        if not head and is_float(tensor.entry.dtype):
+            self._weights[key] = tensor
+        scale = self._quantization.scale(tensor, v.dtype, self._asked)
+        names.used.update(self._quantization.companions(tensor) if scale else ())
+        _check_fits(catalog, stored, v, tensor)
+        if v.is_init:
+            self._in_place += tensor.reads(box, v.data, scale)
+        else:
+            self.fresh[v] = allocation.zeros(v.slice_shape, v.dtype)
+            self._to_fresh += tensor.reads(box, self.fresh[v], scale)
+
+    def _plan_master(self, v: Variable, stored: str, weight: Tensor) -> None:
+        """A 16-bit run that goes on in wider floats takes its masters for the weights."""
+        if v.is_local and (master := self._names.find(stored, v.slice, is_state=True)):
+            out = allocation.zeros(v.slice_shape or (1,), v.dtype)
+            self._to_fresh += master.reads(v.slices or whole((1,)), out)
+            self._masters[v] = out.reshape(v.slice_shape), weight.entry.dtype
 
     def read(self) -> None:
         """Collective over the world. Nothing is overwritten before every rank has read all that it will write."""
@@ -154,7 +160,7 @@ class _Load:
         with contextlib.ExitStack() as guards:
             for file in (files := {read.file for read in self._in_place}):
                 guards.enter_context(file.pinned.guarded())
-            blocks = blocks_to_check(world.among(world.transport.neighbours), self.catalog.files, plain)
+            blocks = blocks_to_check(world.among(world.transport.neighbours), plain)
 
             def check() -> None:
                 check_blocks(blocks)
@@ -179,6 +185,8 @@ class _Load:
         missing = {contents.variables[key] for key in self.missing}
         for v, data in self.fresh.items():
             v.slice.adopt(data)
+        for v, (master, narrow) in self._masters.items():  # one that does not round to its weight is stale
+            np.copyto(v.data, master, where=master.astype(narrow) == v.data)
         for v in contents.variables.values():
             if v not in missing:
                 v.slice.synced, v.slice.recipe = True, None
@@ -190,9 +198,13 @@ class _Load:
             stored.after_load(missing)
 
 
-def _read_one_save(contents: Contents, strict: bool, mapping: dict[str, str] | None) -> _Load:
-    pinned = _pin_one_save(contents)
-    loading = contents.together("planning", lambda: _Load(contents, pinned, strict, mapping))
+def _read_one_save(contents: Contents, strict: bool, mapping: dict[str, str] | None, is_lazy: bool) -> _Load:
+    """The ranks divide a checkpoint's headers among them, and each opens only those files and the ones it reads."""
+    world, pinned = contents.world, _pin_one_save(contents, is_lazy)
+    files, step = Files(pinned), world.size if pinned.manifest else 1  # other files may differ from host to host
+    found = contents.together("listing", lambda: files.listing(range(world.rank % step, len(files.names), step)))
+    found = world.agree("load: the listing", found, listing.combine) if pinned.manifest else found
+    loading = contents.together("planning", lambda: _Load(contents, catalog_of(pinned, files, found), strict, mapping))
     loading.read()
     return loading
 
@@ -229,12 +241,12 @@ def load(
         mapping = None if stored_name is None else _mapping(members, stored_name)
         details = contents.details + Details.of(f"{key!r} stored as {name!r}" for key, name in (mapping or {}).items())
         members.world.agree(f"load({contents.path!r}, strict={check_flag(strict, 'strict')})", details=details)
-        for _ in range(_FRESH_STARTS):
-            with contextlib.suppress(Replaced):
-                loading = _read_one_save(contents, strict, mapping)
+        for attempt in range(_FRESH_STARTS):
+            with contextlib.suppress(Replaced):  # beside a busy writer, only holding all files at once is sure to work
+                loading = _read_one_save(contents, strict, mapping, is_lazy=not attempt)
                 break
         else:
-            loading = _read_one_save(contents, strict, mapping)
+            loading = _read_one_save(contents, strict, mapping, is_lazy=False)
         loading.finish()
         place, record, lacking = loading.catalog.path, loading.catalog.manifest, loading.lacking
         del loading

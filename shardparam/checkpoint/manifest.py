@@ -14,16 +14,16 @@ from shardparam.checkpoint.safetensors_file import BLOCK_BYTES, Checksums
 NAME = "shardparam.json"
 VERSION = 1
 _LARGEST_JSON = 256 << 20
-_SHARD = re.compile(r"shardparam-\d{5,}\.(safetensors|report)")
+_SHARD = re.compile(r"shardparam-\d{5,}\.(safetensors|report|failure)")
 
 
 def shard_name(rank: int) -> str:
     return f"shardparam-{rank:05}.safetensors"
 
 
-def report_name(rank: int) -> str:
+def report_name(rank: int, has_failed: bool = False) -> str:
     """Of the file by which a rank tells rank 0 how its part of a background save went. No checkpoint has one."""
-    return f"shardparam-{rank:05}.report"
+    return f"shardparam-{rank:05}.{'failure' if has_failed else 'report'}"
 
 
 def is_ours(name: str) -> bool:

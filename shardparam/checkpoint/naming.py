@@ -32,16 +32,17 @@ class Names:
         head, name = split_state_name(key) if is_state else ("", key)
         return head + self._mapping.get(name, name) if self._mapping else key
 
-    def _look_up(self, name: str, link: Link | None) -> Tensor | None:
-        found = self._catalog.tensors.get(name) or self._by_plain_name.get(plain := without_wrappers(name))
-        if found or not link:
+    def _look_up(self, head: str, name: str, link: Link | None) -> Tensor | None:
+        if found := self._catalog.tensors.get(head + name):
             return found
-        return next(filter(None, map(self._by_plain_name.get, link.spellings(plain))), None)
+        names = [plain := without_wrappers(name), *(link.spellings(plain) if link else ())]
+        return next(filter(None, (self._by_plain_name.get(head + other) for other in names)), None)
 
-    def find(self, name: str, slice: Slice) -> Tensor | None:
-        """The tensor that is stored under a name, or under any other that the slice has."""
-        ties = [self.stored(other, False) for other in slice.link.other_names(slice)] if slice.link else []
-        found = [tensor for name in (name, *ties) if (tensor := self._look_up(name, slice.link))]
+    def find(self, stored: str, slice: Slice, is_state: bool = False) -> Tensor | None:
+        """The tensor that is stored under a name, or under any other that the slice, or the state's owner, has."""
+        (head, name), link = split_state_name(stored) if is_state else ("", stored), slice.link
+        ties = [self.stored(other, False) for other in link.other_names(slice)] if link and not is_state else []
+        found = [tensor for name in (name, *ties) if (tensor := self._look_up(head, name, link))]
         if not found:
             return None
         first, *others = found
@@ -57,7 +58,7 @@ class Names:
     def check_architecture(self, members: Members) -> None:
         """Raise if a name that was not used shows that the files are of another model than a whole one here."""
         asked = set(members.slices)
-        whole = [link for link in members.links if asked.issuperset(link.slices) and self._mapping is None]
+        whole = [link for link in members.links if asked.issuperset(link.slices)]
         surplus = self._catalog.tensors.keys() - self.used - self._catalog.state if whole else ()
         for name in sorted(surplus):
             if name.rpartition(".")[2] in _OF_ACTIVATIONS:

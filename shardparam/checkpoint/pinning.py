@@ -11,7 +11,7 @@ from shardparam.base.errors import CheckpointError, WrongTypeError
 from shardparam.checkpoint import folder, manifest
 from shardparam.checkpoint.manifest import Manifest
 from shardparam.checkpoint.model_files import indexed_files, model_files
-from shardparam.checkpoint.pinned_file import PinnedFile, pin_file
+from shardparam.checkpoint.pinned_file import PinnedFile, Replaced, pin_file
 
 ATTEMPTS = 200  # each takes a few system calls for each file, and is repeated only if a save ended meanwhile
 Result = TypeVar("Result")
@@ -20,9 +20,21 @@ Result = TypeVar("Result")
 class Pinned(NamedTuple):
     path: str
     folder: str
-    files: dict[str, PinnedFile]  # by name
+    names: list[str]
+    files: dict[str, PinnedFile]  # by name, those that are held so far
+    location: folder.Location
     manifest: Manifest | None
     tensor_files: dict[str, str]  # Hugging Face's index
+
+    def file(self, name: str) -> PinnedFile:
+        """Raises `Replaced` if it is not held yet, and a save has come between."""
+        if name not in self.files:
+            try:
+                self.files[name] = pin_file(os.path.join(self.folder, name))
+            finally:
+                if folder.locate(self.folder) != self.location:
+                    raise Replaced(f"another job has replaced {self.path} while it was opened, time and again")
+        return self.files[name]
 
     @property
     def fingerprint(self) -> str:
@@ -82,7 +94,7 @@ def checkpoint_exists(path: Any) -> bool:
     return _between_saves(as_path(path), _holds_something)
 
 
-def _pin(place: str) -> Pinned:
+def _pin(place: str, is_lazy: bool) -> Pinned:
     record, (parent, name) = None, os.path.split(place)
     if not os.path.isdir(place):
         names, index = indexed_files(place) if name.endswith(".json") else ([name], {})
@@ -91,9 +103,13 @@ def _pin(place: str) -> Pinned:
         names, index = list(record.files), {}
     else:
         names, index = model_files(place, sorted(found))
-    return Pinned(place, parent, {name: pin_file(os.path.join(parent, name)) for name in names}, record, index)
+    files = {} if is_lazy and record else {name: pin_file(os.path.join(parent, name)) for name in names}
+    return Pinned(place, parent, names, files, folder.locate(parent), record, index)
 
 
-def pin(path: Any) -> Pinned:
-    """The files at `path`: our checkpoint, a safetensors file, an index of such files, or a folder of them."""
-    return _between_saves(as_path(path).removesuffix(os.sep + manifest.NAME), _pin)
+def pin(path: Any, is_lazy: bool = False) -> Pinned:
+    """The files at `path`: our checkpoint, a safetensors file, an index of such files, or a folder of them.
+
+    If it `is_lazy`, a checkpoint's files are held only when they are asked for.
+    """
+    return _between_saves(as_path(path).removesuffix(os.sep + manifest.NAME), lambda place: _pin(place, is_lazy))

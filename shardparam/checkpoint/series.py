@@ -5,11 +5,13 @@ import errno
 import functools
 import os
 import re
+import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from shardparam.base import ambient
 from shardparam.base.errors import CheckpointError, check_integer
 from shardparam.checkpoint import folder, manifest
 from shardparam.checkpoint.background import Saving
@@ -80,7 +82,13 @@ class Checkpoints:
         self._damaged[step] = folder.locate(self._path(step))
 
     def latest(self) -> Path | None:
-        """The newest checkpoint's path, or `None`. It passes over those that `resume` has found damaged."""
+        """The newest checkpoint's path, or `None`. It passes over those that `resume` has found damaged.
+
+        It first waits for this rank's background save here to end.
+        """
+        for saving in list(ambient.current().saves.values()):
+            while Path(saving.path).parent == self.root and not saving.done():
+                time.sleep(0.005)
         return next((Path(self._path(step)) for step in self._steps() if not self._is_known_damaged(step)), None)
 
     def save(

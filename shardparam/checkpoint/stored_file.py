@@ -20,11 +20,17 @@ RecentBlocks = OrderedDict[tuple[str, int], memoryview]
 
 
 class StoredFile:
-    def __init__(self, path: str, pinned: PinnedFile, sums: Checksums | None, recent: RecentBlocks) -> None:
+    def __init__(
+        self, path: str, pinned: PinnedFile, sums: Checksums | None, recent: RecentBlocks, data_start: int | None = None
+    ) -> None:
+        """Given its `data_start`, another rank has checked the header, and this one has no `entries`."""
         self.path, self.pinned, self.size, self.sums, self._recent = path, pinned, pinned.size, sums, recent
         self.was_checked = False  # all that will be read, under a guard. While that holds, once is enough
         if sums and sums.size != self.size:
             raise CheckpointError(f"{path} is damaged: it has {self.size} bytes, but {sums.size} were written")
+        if data_start is not None:
+            self.data_start, self.blocks = data_start, range(len(sums.blocks) if sums else 0)
+            return
         try:
             self.entries, self.metadata = self._read_header()
         except (ValueError, RecursionError) as error:

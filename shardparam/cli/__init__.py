@@ -145,4 +145,7 @@ def main(argv: list[str] | None = None) -> int:
     except CheckpointError as error:
         if args.command == "run":
             raise
+        if args.command == "diff":  # where 1 means that they differ
+            print(f"shardparam: {error}", file=sys.stderr)
+            return 2
         sys.exit(f"shardparam: {error}")

@@ -44,7 +44,7 @@ def inspect(args: argparse.Namespace) -> int:
                 "dtype": t.entry.dtype_name,
                 "shape": t.shape,
                 "bytes": t.entry.nbytes,
-                "pieces": len(t.pieces),
+                "pieces": t.pieces,
                 "optimizer": t.name in state,
             }
             for t in tensors
@@ -55,7 +55,7 @@ def inspect(args: argparse.Namespace) -> int:
             json.dumps({"path": catalog.path, **ours, "files": files, "bytes": total, "tensors": described}, indent=2)
         )
         return 0
-    rows = [[t.name, t.entry.dtype_name, str(t.shape), str(len(t.pieces)), size_text(t.entry.nbytes)] for t in tensors]
+    rows = [[t.name, t.entry.dtype_name, str(t.shape), str(t.pieces), size_text(t.entry.nbytes)] for t in tensors]
     print(table([["name", "dtype", "shape", "pieces", "size"], *rows], right=2))
     values, files_text = sum(math.prod(tensor.shape) for tensor in tensors), counted(len(catalog.files), "file")
     print(f"{counted(len(rows), 'tensor')}, {values:,} values, {size_text(total)} in {files_text}")

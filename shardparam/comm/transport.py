@@ -60,6 +60,7 @@ class Transport(ABC):
         self.failure: str | None = None  # set once messages may be out of step; no collective runs after that
         self.refusal: str | None = None  # why this process may not use the transport at all
         self.groups: dict[tuple[int, ...], Any] = {}  # communicators by their ranks
+        self.stage_axes: dict[tuple[tuple[int, ...], int], Any] = {}  # by device matrix and axis: a layout on a part
         self.hosts = (0,) * size  # by rank, a number for its host
         self.has_background = False  # whether, on every rank, lanes can work while the program computes
         self.setting: Setting | None = None

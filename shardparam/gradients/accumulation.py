@@ -16,7 +16,8 @@ from shardparam.base.errors import WrongTypeError, check_flag, check_number
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.group import Details
 from shardparam.comm.transport import Setting
-from shardparam.gradients.gradient import Gradient, Mark, Parts, two_axes
+from shardparam.gradients.gradient import Gradient, Mark, Parts, another_optimizers, two_axes
+from shardparam.gradients.luck import Luck
 from shardparam.gradients.samples import Samples, check_weight
 
 if TYPE_CHECKING:
@@ -44,13 +45,13 @@ class _Start(NamedTuple):
 
     fault: Exception | None
     order: list[int]  # in which a library made the gradients last time
-    is_free: bool  # none is bound to send another loop's gradients
+    will_bet: bool  # on sums that begin early: none is bound to send another loop's, or has lately lost
     has_forecast: bool
     overs: list[tuple[int, ...]]  # for an exact loop, by rank
 
     def combine(self, other: "_Start") -> "_Start":
         return _Start(
-            self.fault or other.fault, self.order or other.order, self.is_free and other.is_free,
+            self.fault or other.fault, self.order or other.order, self.will_bet and other.will_bet,
             self.has_forecast and other.has_forecast, self.overs + other.overs,
         )  # fmt: skip
 
@@ -77,7 +78,7 @@ def samples_of(home: Ambient, gradients: list[Gradient], mean: bool, weight: flo
         return Samples(check_weight(weight))
     if loops[0].is_running:
         raise RuntimeError("cannot reduce gradients inside accumulate, which weighs them first; do it after the loop")
-    samples = loops[0].samples(weight)
+    samples = loops[0].samples(weight)._replace(have_left=())
     if not mean or any(not (g in loops[0].gradients or g.frozen or g.total() is None) for g in gradients):
         fault = ValueError("after accumulate, reduce with mean=True, and only the parameters of that optimizer")
         return samples._replace(fault=samples.fault or fault)
@@ -98,6 +99,7 @@ class Accumulator:
         self._loop: object = None
         self.exact: ExactSums | None = None
         self.early: EarlySums | None = None
+        self._luck = Luck()
         self._seen: list[int] = []
         self._order: Order | None = None
         _ALL.setdefault(self._home, weakref.WeakSet()).add(self)
@@ -133,7 +135,7 @@ class Accumulator:
             )
         self._leave_setting()
         overs = [(over or self._world).ranks] if check_flag(exact, "exact") else []
-        mine = _Start(fault, self._seen, not transport.promises, forecast is not None, overs)
+        mine = _Start(fault, self._seen, self._luck.is_due() and not transport.promises, forecast is not None, overs)
         start: _Start = self._world.agree(f"accumulate({'exact=True' * exact})", mine, _Start.combine, details)
         if start.fault:
             raise start.fault
@@ -144,7 +146,7 @@ class Accumulator:
             from shardparam.gradients.exact import ExactSums
 
             self.exact = ExactSums(self._world, start.overs, self._listed, details)
-        elif self._world.overlaps and start.is_free:
+        elif self._world.overlaps and start.will_bet:
             self._expect(start.order, forecast if start.has_forecast else None)
         self._stage, self._loop = _Stage.RUNNING, object()
         _BUSY.setdefault(self._home, weakref.WeakSet()).add(self)
@@ -241,10 +243,7 @@ class Accumulator:
             self._seen = list(self.early.seen)
         for other, gradient, edits in foreign:
             if gradient.edits() != edits and not (gradient.frozen or gradient.total() is None):
-                fault = RuntimeError(
-                    f"{gradient.slice.name!r} got a gradient inside another optimizer's accumulate, which does not "
-                    "weigh it; step both as sp.optim.Combined([a, b]) and use its accumulate, or freeze the parameter"
-                )
+                fault = another_optimizers(gradient.slice)
                 self.spoil(fault)
                 other.spoil(fault)
         self._edits, self._stage = [gradient.edits() for gradient in self.gradients], _Stage.FINISHED
@@ -263,7 +262,10 @@ class Accumulator:
         while weights and not weights[-1]:  # padding
             weights.pop()
         total, fault = float(sum(weights)), self._fault or self._misuse(weight)
-        have_left = self.early.unchanged(total) if self.early and not fault else ()
+        have_left: set[Gradient] = set()
+        if self.early and not fault:
+            have_left = self.early.unchanged(total)
+            self._luck.note(2 * len(have_left) >= len(self._order.gradients) if self._order else True)
         return Samples(total, hash(tuple(weights)) | 1, fault=fault, have_left=have_left)
 
     def _rivalry(self) -> Exception | None:

@@ -22,7 +22,7 @@ from shardparam.comm.views import spread
 from shardparam.gradients import values
 from shardparam.gradients.block_means import by_shares, cut_rows
 from shardparam.gradients.buckets import Weighing
-from shardparam.gradients.gradient import Gradient
+from shardparam.gradients.gradient import Gradient, another_optimizers
 from shardparam.gradients.rows import add_up, everyones_rows, refuse_strays
 from shardparam.gradients.sparse import SelectedRows
 from shardparam.gradients.stages import Stages, either
@@ -81,12 +81,13 @@ class ExactSums:
         self._world, self._gradients, self._details = world, gradients, details
         self._over = over = world.among(overs[world.rank])
         self._places = [ranks.index(rank) for rank, ranks in enumerate(overs)]
+        self._own, self._gone = set(gradients), set[Gradient]()  # the second have left in this pass's blocks
         self._given: set[Gradient] = set()  # on this rank
         self._goes_on = True  # some rank may have another micro-batch
         if fault := world.agree("the start of an exact loop", _refusal(gradients), lambda a, b: a or b):
             raise fault
         self._passes, self._turns = 0, Counter[Gradient]()
-        self._scale = 0.0  # a power of two that keeps the weighted terms in range, and changes no bit
+        self._scale = 0.0  # a power of two that keeps the weighted terms in range, from the first weight
         self._weights: list[float] = []  # of all the micro-batches of `over`
         self._dense: dict[Gradient, dict[int, tree.Fold[np.ndarray]]] = defaultdict(dict)
         self._sparse: dict[Gradient, dict[int, list[tuple[SelectedRows, np.ndarray]]]] = defaultdict(dict)
@@ -99,20 +100,36 @@ class ExactSums:
         fault = None
         if group.ranks != self._over.ranks:
             fault = ValueError("with exact=True, pass the ranks along the sharded axis as accumulate's over=")
+        for inner, gradient in zip(made, outer):
+            if weight and not inner.frozen and inner.parts().local is not None:
+                fault = fault or self._meddling([gradient])
+                fault = fault or (None if gradient in self._own else another_optimizers(gradient.slice))
+                self._gone.add(gradient)
+                gradient.note_gone()
         self._turns.update(outer)
         self._reduce(call, details, made, [(g, self._turns[g]) for g in outer], weight, False, fault)
+
+    def _meddling(self, gradients: list[Gradient]) -> Exception | None:
+        for gradient in gradients:
+            if gradient in self._gone and not gradient.is_still_gone():
+                return RuntimeError(
+                    f"the gradient of {gradient.slice.name!r} was scaled, replaced or cleared after its block, but "
+                    "with exact=True it has left by then; change it inside the block, or use scale_grads after the loop"
+                )
+        return None
 
     def end_pass(self, weight: float, goes_on: bool) -> None:
         """Collective over the world: take and clear the gradients. This rank `goes_on` if it has more to do."""
         gradients, call = self._gradients, "the end of a micro-batch, with exact=True"
         with self._world.operation:
             keys = [(gradient, _PASS) for gradient in gradients]
-            found = self._reduce(call, self._details, gradients, keys, weight, goes_on, _refusal(gradients))
+            fault = _refusal(gradients) or self._meddling(gradients)
+            found = self._reduce(call, self._details, gradients, keys, weight, goes_on, fault)
             for gradient in gradients:
                 gradient.clear()
             self._weights += [found.weights[rank] for rank in self._over.ranks]
             self._passes, self._goes_on = self._passes + 1, found.goes_on
-            self._turns.clear()
+            self._turns, self._gone = Counter(), set()
 
     def _misfit(self, slice: Slice) -> Exception | None:
         """The ranks of `over` must be replicas whose gradients are averaged."""
@@ -142,7 +159,8 @@ class ExactSums:
         if found.fault:
             raise found.fault
         if not self._scale and any(found.weights):
-            self._scale = math.ldexp(1, -math.frexp(max(found.weights))[1])
+            _, first = min((place, weight) for place, weight in zip(self._places, found.weights) if weight)
+            self._scale = math.ldexp(1, -math.frexp(first)[1])
         weights = np.array(found.weights)[list(self._over.ranks)] * self._scale
         by_dtype = defaultdict(list)
         for i in sorted(found.dense):

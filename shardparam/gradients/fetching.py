@@ -52,6 +52,7 @@ class Fetcher:
     def __init__(self, group: Group, split: dict[Slice, Slice], details: Details) -> None:
         self._group, self._split, self.digest = group, split, details.digest
         self._dims = [inside.placement.undone.dim for inside in split.values() if inside.placement.undone]
+        self._placements = [slice.placement for slice in split]
         self._history = _HISTORIES.setdefault(group, _History())
         self._guesses: weakref.WeakKeyDictionary[Fetcher, _Guess] = weakref.WeakKeyDictionary()  # by the one before
         self._job: Job | None = None
@@ -70,7 +71,9 @@ class Fetcher:
         history, mine = self._history, self._slices()
         guess = self._guesses.setdefault(history.last() or self, _Guess(_nobody))
         following = guess.following() if guess.is_trusted and not guess.was_stale else None
-        theirs = following.slices_for_a_guess() if following and self._group.overlaps else None
+        theirs = (
+            following.slices_for_a_guess() if following and following is not self and self._group.overlaps else None
+        )
         is_there = self.wholes is not None and (not self.edited() if self._guessed_by else keep)
         wish = following.digest if following and theirs else None
         is_there, is_agreed = checker.agree(call, (is_there, wish), _both, details)
@@ -93,8 +96,8 @@ class Fetcher:
 
     def slices_for_a_guess(self) -> list[np.ndarray] | None:
         """Unless it cannot be fetched just now."""
-        is_free = self.wholes is None and all(slice.array is not None for slice in self._split)
-        return self._slices() if is_free else None
+        is_in_place = all(s.array is not None and s.placement is p for s, p in zip(self._split, self._placements))
+        return self._slices() if self.wholes is None and is_in_place else None
 
     def _learn(self, guess: _Guess) -> None:
         history = self._history

@@ -28,6 +28,16 @@ class Mark(NamedTuple):
     samples: float | None = None  # inside `accumulate`, how many samples the scattered part is the mean of
 
 
+_GONE = Mark(None, frozenset())  # stands for a part that an exact loop has taken
+
+
+def another_optimizers(slice: Slice) -> RuntimeError:
+    return RuntimeError(
+        f"{slice.name!r} got a gradient inside another optimizer's accumulate, which does not weigh it; step both as "
+        "sp.optim.Combined([a, b]) and use its accumulate, or freeze the parameter"
+    )
+
+
 def two_axes(slice: Slice) -> ValueError:
     return ValueError(f"{slice.name!r} was gathered along two axes in one step; gather it along one")
 
@@ -97,6 +107,13 @@ class Gradient(ABC):
         """If a library makes it and can tell: call back each time that it has, until the result is called."""
         return None
 
+    def note_gone(self) -> None:  # noqa: B027
+        """An exact loop has taken a scattered part, which can no longer be scaled, replaced or cleared."""
+
+    def is_still_gone(self) -> bool:
+        """Whether the program has tried none of those since."""
+        return True
+
     def check_summable(self) -> None:  # noqa: B027
         """Raise if the local part cannot be told from what is already reduced."""
 
@@ -163,6 +180,8 @@ class ArrayGradient(Gradient):
         self._local, self._reduced, self._unseen, self._arrival = value, None, None, None
         if self._mark and self._mark.axis is not None:  # as in `p.grad = p.grad * 2`: it speaks for the same ranks
             self._local, self._scattered = None, value
+        elif self._mark is _GONE:
+            self._mark = None
 
     def add(self, value: Any, is_fresh: bool = False) -> None:
         self._local = self._plus(self._local, values.fitted(self.slice, value), is_fresh)
@@ -181,6 +200,7 @@ class ArrayGradient(Gradient):
 
     def scale(self, factor: float) -> None:
         self._settle()
+        self._mark = None if self._mark is _GONE else self._mark
         unseen, buffer = self._unseen, self._buffer
         if self._reduced is not None and buffer and self._reduced is buffer.view and unseen is buffer.array:
             values.scaled(buffer.array, factor, buffer.array)
@@ -206,6 +226,12 @@ class ArrayGradient(Gradient):
 
     def edits(self) -> int:
         return self._edits
+
+    def note_gone(self) -> None:
+        self._mark = _GONE
+
+    def is_still_gone(self) -> bool:
+        return self._mark is _GONE
 
     def add_from_block(self, mean: Value, mark: Mark, job: Job | None) -> None:
         if self._mark and self._mark.axis is not None and self._mark.axis != mark.axis:

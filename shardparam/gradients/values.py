@@ -42,6 +42,8 @@ def _fitted_rows(slice: Slice, sparse: SelectedRows) -> SelectedRows:
             f"{slice.shape}; give values of the slice's width"
         )
     check_rows(slice, rows)
+    if slice.placement.undone and slice.stands_in_for and slice.stands_in_for.placement.routed:
+        raise ValueError(f"{slice.name!r} is routed, so its rows travel by themselves; use lookup in place of gathered")
     if not set(slice.placement.routed_axes) <= set(slice.placement.grid.axes_by_dim[0]):
         raise ValueError(f"{slice.name!r} is routed along another dim than its rows, so its gradient must be dense")
     if values.dtype == slice.dtype and values.shape[1:] == row_shape:

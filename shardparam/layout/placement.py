@@ -93,7 +93,7 @@ class Placement(NamedTuple):
                 raise ValueError("it is routed along that axis, or lies on only a part of it")
             if axis in axes:
                 rest = grid.with_axes([other for other in axes if other != axis] for axes in grid.axes_by_dim)
-                return Placement(self.shape, self.ranks, rest, routed=self.routed, undone=Cut(axis, dim))
+                return Placement(self.shape, self.ranks, rest, undone=Cut(axis, dim))
         return None
 
     def __str__(self) -> str:

@@ -102,7 +102,7 @@ class Part:
 
     def forecast(self) -> "Forecast | None":
         is_planned = self._planned_at == self.members.changes.places and isinstance(self.rule, FusedRule)
-        return self._pipeline.forecast(self.rate.at(self.steps)) if is_planned else None
+        return self._pipeline.forecast(self.rate.at(self.steps)) if is_planned and self.rate.is_known else None
 
     def prepare(self, clip: Clip | None) -> "Pipeline":
         """Check that a step can be made, and bring its plans and settings up to date. `clip` is the last default."""

@@ -11,6 +11,7 @@ from shardparam.comm.group import Details
 from shardparam.comm.plan import Plan
 from shardparam.gradients.early import EarlySums, Forecast
 from shardparam.gradients.gradient import Gradient
+from shardparam.gradients.luck import Luck
 from shardparam.gradients.reduction import Reducer, Schedule, Sums
 from shardparam.gradients.samples import Samples
 from shardparam.kernels.table import Expected, Table, Written
@@ -38,6 +39,7 @@ class Pipeline:
         )
         self._counters: weakref.WeakKeyDictionary[Schedule, tuple[np.ndarray, Table]] = weakref.WeakKeyDictionary()
         self._sums: Sums | None = None
+        self._luck = Luck()
         self._numbers = {p.gradient: i for i, p in enumerate(state.parameters)}
         self._shares: list[Shares] = []
 
@@ -57,7 +59,7 @@ class Pipeline:
 
             return visit
 
-        return visitor if (settings[:, c.SCALE] == 1).all() else None
+        return visitor if (settings[:, c.SCALE] == 1).all() and self._luck.is_due() else None
 
     def begin(self, gradients: list[Gradient], call: str, details: Details, samples: Samples, steps: int) -> bool:
         """Collective over the world: agree on the gradients. Returns false if no rank had any samples."""
@@ -108,6 +110,10 @@ class Pipeline:
         """Collective over the world."""
         self.count(1)
         self.updater.run(self._shares, self.settings.rows, rate)
+        for shares in self._shares:
+            if shares.was_foreseen is not None:
+                self._luck.note(shares.was_foreseen)
+                break
 
     def count(self, steps: int) -> None:
         kernels.advance(COUNTER.dtype, self._active[0], self._active[1].at, self.settings.rows, steps)

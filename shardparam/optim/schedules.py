@@ -1,5 +1,6 @@
 """Learning rates: schedules, and the rate that an optimizer keeps."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -16,15 +17,15 @@ def warmup_cosine(peak: float, warmup_steps: int, total_steps: int, end: float =
     peak, end = check_number(peak, "the peak", least=0), check_number(end, "the end", least=0)
     warmup_steps = check_integer(warmup_steps, "warmup_steps", 0)
     total_steps = check_integer(total_steps, "total_steps, which includes the warm-up,", max(1, warmup_steps))
+    return functools.partial(_warmup_cosine, peak, warmup_steps, total_steps, end)
 
-    def rate(step: int) -> float:
-        if step < warmup_steps:
-            return peak * (step + 1) / warmup_steps
-        if step >= total_steps:
-            return end
-        return end + (peak - end) * (1 + math.cos(math.pi * (step - warmup_steps) / (total_steps - warmup_steps))) / 2
 
-    return rate
+def _warmup_cosine(peak: float, warmup_steps: int, total_steps: int, end: float, step: int) -> float:
+    if step < warmup_steps:
+        return peak * (step + 1) / warmup_steps
+    if step >= total_steps:
+        return end
+    return end + (peak - end) * (1 + math.cos(math.pi * (step - warmup_steps) / (total_steps - warmup_steps))) / 2
 
 
 def _check_rate(rate: Rate) -> Rate:
@@ -42,6 +43,11 @@ class LearningRate:
     @property
     def value(self) -> Rate:
         return next(rate for rate in (self._assigned, self._restored, self._given) if rate is not None)
+
+    @property
+    def is_known(self) -> bool:
+        """Whether it may be asked ahead of a step. A function of the user's may count its calls."""
+        return not callable(self.value) or getattr(self.value, "func", None) is _warmup_cosine
 
     def assign(self, rate: Rate) -> None:
         self._assigned = _check_rate(rate)

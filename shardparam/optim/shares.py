@@ -38,6 +38,7 @@ class Shares:
         self._arrays: list[np.ndarray] = []  # by tensor
         self._are_whole = False
         self._forecast: Table | None = None
+        self.was_foreseen: bool | None = None  # after an update that had a forecast
 
     def given_whole(self, arrays: list[np.ndarray], at: np.ndarray) -> Self:
         """Each tensor's whole sum lies `at` its place in these arrays."""
@@ -95,7 +96,8 @@ class Shares:
         edges = plan.edges[:, [plan.group.rank, plan.group.rank + 1, -1]] * plan.dtype.itemsize
         tensors = list(zip(data, forecast.at.tolist(), edges.tolist()))
         is_right = all(pages.are_equal(at + a, other + a, b - a) for at, other, (a, b, _) in tensors)
-        if not plan.group.agree("the check of the values that left early", is_right, operator.and_):
+        self.was_foreseen = plan.group.agree("the check of the values that left early", is_right, operator.and_)
+        if not self.was_foreseen:
             Exchange(plan, distribute=self.task.data).finish()
             return
         for at, other, (start, stop, end) in tensors:

@@ -141,6 +141,9 @@ class Slice:
 
     def place(self, placement: Placement, array: np.ndarray | None) -> None:
         self.placement, self.array, self._box = placement, array, None
+        if (layout := placement.layout) and layout.part and layout.size == self.world.size:
+            axes = (axis for axis, chosen in enumerate(layout.part) if chosen)
+            self.world.transport.stage_axes.update({(layout.dev_mat, axis): layout for axis in axes})
         for changes in self.watchers:
             changes.places += 1
 

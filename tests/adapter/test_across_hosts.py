@@ -103,3 +103,34 @@ def test_exact_refuses_running_statistics():
     optimizer = sp.optim.SGD(sp.from_torch(torch.nn.Sequential(torch.nn.BatchNorm1d(3))), 0.1)
     with pytest.raises(ValueError, match="'0' keeps or shares batch statistics"):
         optimizer.accumulate([0], exact=True)
+
+
+@pytest.mark.ranks(2, ranks_per_host=1)
+def test_a_unit_that_follows_itself_stays_whole_while_a_unit_inside_it_runs():
+    def train():
+        torch.manual_seed(0)
+        model = torch.nn.Linear(4, 4)
+        model.inner = torch.nn.Linear(4, 4)
+        model.forward = lambda x, is_deep: torch.nn.functional.linear(model.inner(x) if is_deep else x, model.weight)
+        optimizer = sp.optim.SGD(sp.from_torch(model, shard="dp", units=[model.inner]), 0.1)
+        for is_deep in 0, 0, 1, 0, 0, 0, 1, 1:
+            with torch.no_grad():
+                model(torch.ones(4), False)
+            model(torch.ones(4), is_deep).sum().backward()
+            optimizer.step()
+        return [p.gather() for p in optimizer.params]
+
+    same_as(train(), sp.simulate(train, ranks=2)[0])
+
+
+@pytest.mark.ranks(2, ranks_per_host=1)
+def test_a_program_that_always_spoils_the_early_sums_pays_for_few_and_a_schedule_is_asked_once():
+    model, asked = torch.nn.Linear(256, 256, bias=False), []
+    optimizer = sp.optim.SGD(sp.from_torch(model), lambda step: asked.append(step) or 0.1)
+    start = sp.world().traffic().between_hosts
+    for _ in range(50):
+        for x in optimizer.accumulate(torch.ones(1, 256)):
+            model(x).sum().backward()
+        optimizer.params.scale_grads(0.5)
+        optimizer.step()
+    assert asked == list(range(50)) and sp.world().traffic().between_hosts - start < 1.06 * 50 * 256 * 1024

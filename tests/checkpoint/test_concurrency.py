@@ -56,12 +56,12 @@ def test_ranks_that_open_either_side_of_a_save_agree_on_one(tmp_path):
         if sp.world().rank == 1:
             pin = loading.pinning.pin
 
-            def late(path):
+            def late(*args):
                 loading.pinning.pin = pin
                 sp.simulate(save, path, 2, ranks=2)
-                return pin(path)
+                return pin(*args)
 
-            loading.pinning.pin = lambda path: (late if sp.world().rank else pin)(path)
+            loading.pinning.pin = lambda *args: (late if sp.world().rank else pin)(*args)
         return sp.load(tmp_path / "c", [w := target()]), set(w.data)
 
     save(tmp_path / "c", 1)

@@ -111,7 +111,7 @@ def test_merge_refuses_a_value_that_overflows_and_applies_scales(run, tmp_path):
 
 def test_diff_compares_names_shapes_and_values(saved, run, tmp_path):
     run("merge", saved, tmp_path / "half", "--dtype", "float16")
-    assert run("diff", saved, saved)[0] == 0
+    assert run("diff", saved, saved)[0] == 0 and run("diff", saved, tmp_path / "none")[0] == 2
     assert "only in the first" in run("diff", saved, tmp_path / "half", "--atol", "0.01")[1]
     assert run("diff", saved, tmp_path / "half", "--atol", "0.01", "--without-optimizer")[0] == 0
     odd, large = np.array([np.nan, np.inf, 0.0, 1.0, np.nan]), np.array([2**62])
@@ -134,8 +134,9 @@ def test_hugging_faces_base_models_and_heads_load_each_others_files_and_merged_f
     base.save_pretrained(tmp_path / "base")
     sp.load(tmp_path / "base", params := sp.from_torch(torch.compile(head)))
     assert torch.equal(head.lm_head.weight, base.wte.weight)
-    sp.save(tmp_path / "c", params)
-    sp.load(tmp_path / "c", sp.from_torch(again := transformers.GPT2Model(config)))
+    sp.save(tmp_path / "c", params, sp.optim.Adam(params))
+    optimizer = sp.optim.Adam(sp.from_torch(again := transformers.GPT2Model(config)))
+    sp.load(tmp_path / "c", optimizer.params, optimizer)
     assert torch.equal(again.h[1].mlp.c_fc.weight, base.h[1].mlp.c_fc.weight)
     assert (
         run("merge", tmp_path / "c", tmp_path / "out", "--dtype=bfloat16", "--config-from", tmp_path / "base")[0] == 0
@@ -144,4 +145,15 @@ def test_hugging_faces_base_models_and_heads_load_each_others_files_and_merged_f
     assert torch.equal(opened.lm_head.weight, base.wte.weight.bfloat16())
     config.n_layer = 1
     with pytest.raises(sp.CheckpointError, match="another architecture"):
-        sp.load(tmp_path / "base", sp.from_torch(transformers.GPT2LMHeadModel(config)))
+        sp.load(tmp_path / "base", sp.from_torch(transformers.GPT2LMHeadModel(config)), stored_name=str)
+
+
+@pytest.mark.ranks(1, 3)
+def test_a_bfloat16_run_goes_on_in_float32_from_its_masters_unless_they_are_stale(shared_tmp_path):
+    narrow, wide = trained(sp.bfloat16), trained(steps=0)
+    narrow.params["layers.10.w"].data[...] = 7
+    sp.save(shared_tmp_path / "c", narrow.params, narrow)
+    sp.load(shared_tmp_path / "c", wide.params, wide)
+    for name in "layers.1.w", "scale":
+        same_bits(wide.params[name].gather(), narrow.state[f"master.{name}"].gather().reshape(SHAPES[name]))
+    assert (wide.params["layers.10.w"].gather() == 7).all()

@@ -7,6 +7,7 @@ from expect import DATA, FLOATS, close, matrix_layouts, noise, same_bits, two_ax
 from safetensors import safe_open
 
 import shardparam as sp
+from shardparam.checkpoint import pinning
 
 DTYPES = [*FLOATS, np.int8, np.uint16, np.int64, bool]
 
@@ -213,3 +214,17 @@ def test_another_kind_of_optimizer_is_named(tmp_path):
     sp.save(tmp_path / "c", params, sp.optim.Adam(params))
     with pytest.raises(sp.CheckpointError, match="it holds adam state"):
         sp.load(tmp_path / "c", params, sp.optim.SGD(params, 0.1))
+
+
+def test_a_rank_reads_its_own_part_of_the_headers_and_opens_only_the_files_that_it_needs(tmp_path, monkeypatch):
+    def work(action):
+        action(
+            tmp_path, [w := sp.Parameter(np.arange(40.0) * (action is sp.save), "w", layout=sp.Mesh(x=-1).layout("x"))]
+        )
+        return w.data
+
+    sp.simulate(work, sp.save, ranks=20)
+    opened, pin_file = [], pinning.pin_file
+    monkeypatch.setattr(pinning, "pin_file", lambda path: opened.append(path) or pin_file(path))
+    assert np.array_equal(np.hstack(sp.simulate(work, sp.load, ranks=20)), np.arange(40))
+    assert len(opened) == 20

@@ -80,6 +80,8 @@ def test_a_failure_in_the_background_is_raised_and_loses_nothing(when, is_report
     def work():
         runs, params = sp.Checkpoints(tmp_path, keep=1), trainer().params
         saving = runs.save(2, params, wait=False)
+        while not saving.done():
+            time.sleep(0.01)
         if when != "exit":
             with pytest.raises(sp.CheckpointError, match=r"No space left.*on rank 1"):
                 {"wait": saving.wait, "save": lambda: runs.save(3, params), "load": lambda: runs.resume(params)}[when]()
@@ -130,6 +132,7 @@ def test_the_last_few_are_kept_and_the_newest_resumes(wait, shared_tmp_path):
     for number in 0, 9, 10, 10, 123456789:
         step(optimizer)
         saving = runs.save(number, optimizer.params, optimizer, extra=[optimizer.steps], wait=wait)
+    assert runs.latest().name == "step-123456789"
     assert (saving is None) if wait else saving.wait() is None
     assert sorted(os.listdir(runs.root)) == ["step-00000010", "step-123456789"]
     again, other = sp.Checkpoints(runs.root), trainer()

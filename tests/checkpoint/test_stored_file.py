@@ -69,7 +69,7 @@ def test_each_needed_block_is_checked_by_one_rank_that_needs_it(seed, shared_tmp
     files, rng = open_catalog(shared_tmp_path / "c").files, np.random.default_rng([seed, world.rank])
     needed = [(n, block) for n, file in enumerate(files) for block in file.blocks if rng.random() < seed / 3]
     reads = [Read(files[n], files[n].span_of(block), *[None] * 4) for n, block in needed]
-    mine = [(files.index(file), block) for file, block in blocks_to_check(world, files, reads)]
+    mine = [(files.index(file), block) for file, block in blocks_to_check(world, reads)]
     assert set(mine) <= set(needed)
     checked, wanted = (world.all_gather(np.array(x, int).reshape(-1, 2)) for x in (mine, needed))
     assert sorted(checked.tolist()) == np.unique(wanted, axis=0).tolist()

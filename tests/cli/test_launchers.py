@@ -53,7 +53,7 @@ def test_the_users_binding_wins(tmp_path):
 def test_settings_reach_a_host_whose_shell_has_none(tmp_path):
     shell, names = tmp_path / "ssh", ["OMP_NUM_THREADS", "PYTHONPATH", "NUMBA_CACHE_DIR", "SHARDPARAM_REPORT_SECONDS"]
     shell.write_text(
-        '#!/bin/sh\nwhile [ "$1" != elsewhere ]; do shift; done; shift\nexec env -i PATH="$PATH" sh -c "$*"\n'
+        '#!/bin/sh\nwhile [ "$1" != elsewhere ]; do shift; done; shift\nexec env -i PATH="$PATH" HOME=. sh -c "$*"\n'
     )
     shell.chmod(0o755)
     (tmp_path / "hosts").write_text("elsewhere:1")

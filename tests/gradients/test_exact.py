@@ -75,3 +75,15 @@ def test_what_depends_on_the_ranks_is_refused():
     with pytest.raises(ValueError, match=r"'split' is split.*over=mesh"):
         for _ in sp.optim.SGD([split], 1).accumulate([0], exact=True):
             split.grad = [1]
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("mistake", ["scale", "clear", "other"])
+def test_what_an_exact_loop_would_overlook_is_refused(mistake):
+    layout = sp.Mesh(dp=-1).layout("dp")
+    a, b = both = sp.ParameterTuple(sp.Parameter(np.zeros(4), name, layout=layout) for name in "ab").init_data()
+    with pytest.raises(RuntimeError, match="another optimizer" if mistake == "other" else "'a' was scaled, replaced"):
+        for _ in sp.optim.SGD([a], 1).accumulate([0], exact=True):
+            with both.gathered("dp"):
+                (b if mistake == "other" else a).grad = np.ones(4)
+            both.scale_grads(2) if mistake == "scale" else a.zero_grad()

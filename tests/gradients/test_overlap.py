@@ -50,3 +50,15 @@ def test_the_next_layer_is_sent_during_this_one_and_only_once():
         for layer in layers:
             layer[0].data += 1
     assert sent == [2, 3, 3]
+
+
+@pytest.mark.ranks(2, ranks_per_host=1)
+def test_a_layer_that_was_guessed_may_have_been_resharded():
+    mesh = sp.Mesh(dp=-1)
+    layers = [sp.ParameterTuple([sp.Parameter(noise(k, (8, 6)), layout=mesh.layout("dp", None))]) for k in range(2)]
+    for turn in range(3):
+        for k, layer in enumerate(layers):
+            with layer.init_data().gathered("dp"):
+                same_bits(layer[0].data, noise(k, (8, 6)))
+        if turn == 1:
+            layers[1][0].reshard(mesh.layout(None, "dp"))

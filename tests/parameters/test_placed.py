@@ -74,7 +74,8 @@ def test_one_optimizer_norm_and_checkpoint_cover_all_stages(shared_tmp_path):
 def test_a_weight_that_stages_share_needs_partial_grad(is_everywhere, exact):
     mesh = sp.Mesh(dp=-1, pp=3)
     tied = sp.Parameter(np.zeros(2), "tied", layout=(mesh if is_everywhere else mesh.at(pp=(0, -1))).layout(None))
-    optimizer = sp.optim.SGD([tied, sp.Parameter(0.0, "middle", layout=mesh.at(pp=1).layout())], 1)
+    middle = sp.Parameter(0.0, "middle", layout=mesh.at(pp=1).layout())
+    optimizer = sp.optim.Combined([sp.optim.SGD([p], 1) for p in (tied, middle)])
 
     def step():
         for _ in optimizer.accumulate([0], exact=exact, over=mesh["dp"]):
@@ -87,6 +88,20 @@ def test_a_weight_that_stages_share_needs_partial_grad(is_everywhere, exact):
     tied.partial_grad = ("pp",)
     step()
     close(tied.gather(), [-1, -2])
+
+
+@pytest.mark.ranks(4)
+def test_sharded_stages_and_experts_are_weighed_once():
+    mesh = sp.Mesh(dp=2, x=2)
+    experts = sp.Parameter(np.zeros((4, 4)), "experts", layout=mesh.layout("x", "dp"), routed=("x",))
+    tied = sp.Parameter(np.zeros(4), "tied", layout=mesh.at(x=(0, 1)).layout("dp"))
+    optimizer = sp.optim.SGD([experts, tied], 1)
+    with optimizer.params.gathered("dp"):
+        experts.grad = np.full((2, 4), 2.0)
+    optimizer.step()
+    close(experts.gather(), -np.ones((4, 4)))
+    with pytest.raises(ValueError, match="'tied' has a gradient at x=1 but none"), optimizer.params.gathered("dp"):
+        tied.grad = np.ones(4) if mesh["x"].rank else None
 
 
 def test_a_summary_and_a_picture_know_the_stages():

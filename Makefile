@@ -4,26 +4,30 @@ MPI ?= mpich
 VENV := $(if $(filter mpich,$(MPI)),.venv,.venv-$(MPI))
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-ranks test-mpi test-extra peers lint bench bench-all
+.PHONY: demo test test-mpi test-extra test-slurm peers lint bench bench-all
 
 demo: $(VENV)/.with-$(MPI)
 	$(BIN)/shardparam run -n 4 examples/train_lm.py --tp 2
 
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q
+ON_REAL_RANKS := -m pytest -q --with-mpi -m ranks -p no:cacheprovider
+EXTRA := models or installs or hosts or slurm
+
 test: $(VENV)/.with-test
-	$(BIN)/pytest -q
-	$(MAKE) test-ranks
+	$(PYTEST) -n 2 -m 'not (launches or $(EXTRA))'
+	$(BIN)/shardparam run -n 2 $(ON_REAL_RANKS)
 
-# The multi-rank tests on real ranks.
-test-ranks: $(VENV)/.with-test
-	for n in 2 4 6; do $(BIN)/shardparam run -n $$n -m pytest -q --with-mpi -m ranks -p no:cacheprovider || exit 1; done
-
-# Everything that depends on which MPI is installed.
-test-mpi: test-ranks
-	$(BIN)/pytest -q -m launches
+# The slow sweeps, which depend on the MPI: every rank count on real ranks, and the tests that start jobs.
+test-mpi: $(VENV)/.with-test
+	$(BIN)/shardparam run -n 6 $(ON_REAL_RANKS)
+	$(PYTEST) -n 2 -m launches
 
 # What needs downloads or root: real models, clean installs, and two hosts in network namespaces.
 test-extra: $(VENV)/.with-test peers
-	$(BIN)/pytest -q -m 'models or installs or hosts'
+	$(PYTEST) -n 2 -m 'models or installs or hosts'
+
+test-slurm: $(VENV)/.with-test
+	$(PYTEST) -m slurm
 
 # PyTorch, transformers and JAX, without which their tests are skipped.
 peers: $(VENV)/.with-peers $(VENV)/.with-dev

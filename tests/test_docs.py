@@ -1,5 +1,11 @@
-"""Runs the manual's code. A `text` block after a `python` block is its output, and a first-line comment its command."""
+"""Runs the manual's code.
 
+A `python` block's first line may be a comment with its command, or with only a file's name, for others to import. A
+`text` block after it is its output.
+"""
+
+import importlib.util
+import inspect
 import re
 import shlex
 import sys
@@ -13,28 +19,43 @@ PAGES = [jobs.ROOT / "README.md", *sorted((jobs.ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```(\w+)\n(.*?)```\n(?:```text\n(.*?)```)?", re.S)
 
 
-def commands(code, path):
+def commands(code, how):
+    """The file's name, and how to run it."""
+    if module := re.match(r"# (\w+\.py)\n", code):
+        return module[1], None
     if ranks := re.match(r"#.*shardparam run -n (\d+)", code):
-        return [jobs.launch(how, ranks[1], path) for how in ("run", "simulate")]
-    return [[sys.executable, *["-m", "pytest", "-q"] * code.split("\n")[0].endswith("pytest"), path]]
+        return "test_block.py", jobs.launch(how, ranks[1], "test_block.py")
+    return "test_block.py", [
+        sys.executable,
+        *["-m", "pytest", "-q"] * code.split("\n")[0].endswith("pytest"),
+        "test_block.py",
+    ]
 
 
+@pytest.mark.parametrize("how", [pytest.param("run", marks=pytest.mark.launches), "simulate"])
 @pytest.mark.parametrize("page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.name)
-def test_code_blocks(page, tmp_path):
+def test_code_blocks(page, how, tmp_path):
+    lacks_peers = False
     for language, code, output in BLOCK.findall(page.read_text()):
-        if language == "python":
-            if "import torch" in code:
-                pytest.importorskip("torch")
-            (tmp_path / "test_block.py").write_text(code)
-            for command in commands(code, "test_block.py"):
-                printed = jobs.passes(command, cwd=tmp_path)
-                assert printed == output or "pytest" in command
+        if language == "python" and "import torch" in code and not importlib.util.find_spec("peft"):
+            lacks_peers = True
+        elif language == "python":
+            name, command = commands(code, how)
+            (tmp_path / name).write_text(code)
+            assert command is None or jobs.passes(command, cwd=tmp_path) == output or "pytest" in command
         elif language == "console":
             for command, expected in re.findall(r"^\$ shardparam (.*)\n((?:[^$].*\n)*)", code, re.M):
                 assert jobs.passes(jobs.cli(*shlex.split(command)), cwd=tmp_path) == expected
         else:
             targets = re.findall(r"^([\w-]+):", (jobs.ROOT / "Makefile").read_text(), re.M)
             assert all(line.split()[:2] in [["make", target] for target in targets] for line in code.splitlines())
+    if lacks_peers:
+        pytest.skip("its PyTorch programs need `make peers`")
+
+
+def test_every_program_of_the_tutorial_has_the_same_loss():
+    losses = re.findall(r"^loss .*", (jobs.ROOT / "docs" / "tutorial.md").read_text(), re.M)
+    assert len(losses) == 5 and len(set(losses)) == 1
 
 
 def test_links_lead_somewhere():
@@ -48,3 +69,18 @@ def test_links_lead_somewhere():
 def test_every_public_name_is_in_the_api_page():
     text = (jobs.ROOT / "docs" / "api.md").read_text()
     assert [name for name in sp.__all__ if f"sp.{name}" not in text] == []
+
+
+def test_help_names_the_arguments_of_everything_public():
+    made_for_you = (
+        sp.Communicator,
+        sp.VarType,
+        sp.WeightNorm,
+        sp.WeightNormParamAttr,
+        sp.CheckpointError,
+        sp.CollectiveError,
+    )
+    public = [getattr(module, name) for module in (sp, sp.optim) for name in module.__all__]
+    for item in filter(callable, public):
+        names = () if item in made_for_you else inspect.signature(item).parameters
+        assert item.__doc__ and [name for name in names if name not in item.__doc__] == [], item

@@ -20,7 +20,7 @@ from shardparam.parameters.variable import Variable, VarType
 
 
 def set_global_initializer(weight_init: Any, bias_init: Any = None) -> None:
-    """Set this rank's initializers for weights and biases whose attr has none. `None` clears one."""
+    """Set this rank's `weight_init` and `bias_init`, for the parameters whose attr has none. `None` clears one."""
     weight, bias = (None if init is None else as_initializer(init) for init in (weight_init, bias_init))
     ambient.current().global_initializers = (weight, bias)
 
@@ -33,7 +33,12 @@ def _meta(name: str, init: Any, shape: Any, dtype: Any) -> MetaTensor:
 
 
 class LayerHelper:
-    """Names and counters belong to the helper: its parameters are `<name>.w_0`, `<name>.b_0` and so on."""
+    """Paddle's maker of a layer's lazy parameters, which it collects in `parameters`.
+
+    Args:
+        name: starts the parameters' names: `<name>.w_0`, `<name>.b_0` and so on.
+        layer_type: a label of your own.
+    """
 
     def __init__(self, name: str, layer_type: str | None = None) -> None:
         if (checked := check_name(name)) is None:

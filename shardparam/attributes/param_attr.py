@@ -13,7 +13,11 @@ from shardparam.parameters.policies import Clip, Regularizer
 
 @dataclass(frozen=True)
 class ParamAttr:
-    """Options for `LayerHelper.create_parameter`. `initializer` takes what `sp.initializer` takes."""
+    """Options for `LayerHelper.create_parameter`. `initializer` takes what `sp.initializer` takes.
+
+    `name`, `learning_rate`, `regularizer`, `trainable`, `gradient_clip`, `do_model_average`, `need_clip`, `layout` and
+    `layerwise_parallel` are those of `Parameter`.
+    """
 
     name: str | None = None
     initializer: Any = None

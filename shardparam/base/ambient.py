@@ -63,4 +63,5 @@ def set_default_dtype(dtype: Any) -> None:
 
 
 def get_default_dtype() -> np.dtype:
+    """The dtype that Python floats and `LayerHelper` parameters get on this rank."""
     return current().default_dtype

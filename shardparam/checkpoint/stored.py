@@ -120,6 +120,9 @@ def open_checkpoint(path: Any) -> dict[str, StoredTensor]:
     """Each stored tensor by name. The files are held, so a later save cannot change what they read.
 
     8-bit floats, which a parameter cannot hold, appear as float32, multiplied by their scale, which is then left out.
+
+    Args:
+        path: anything that `load` reads.
     """
     catalog = open_catalog(path)
     if catalog.tensors and all(tensor.entry.bits < 8 for tensor in catalog.tensors.values()):

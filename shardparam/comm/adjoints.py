@@ -138,13 +138,16 @@ class Collectives:
         return self._apply(fan_out, x, comm)
 
     def split(self, x: Any, comm: Communicator, dim: int = 0) -> Any:
-        """Collective over `comm` in backward: this rank's piece of an `x` that all have. The gradients are joined."""
+        """Collective over `comm` in backward: this rank's piece along `dim` of a common `x`. Gradients are joined."""
         return self._apply(split, x, comm, dim)
 
     def reduce_scatter(self, x: Any, comm: Communicator, dim: int = 0) -> Any:
-        """Collective over `comm`: this rank's piece of the sum of every rank's `x`. The gradients are joined."""
+        """Collective over `comm`: this rank's piece along `dim` of the ranks' summed `x`. Gradients are joined."""
         return self._apply(reduce_scatter, x, comm, dim)
 
     def all_to_all(self, x: Any, comm: Communicator, split_dim: int, concat_dim: int) -> Any:
-        """Collective over `comm`: send piece `j` of `x` to rank `j`, and join the arrivals. The gradient goes back."""
+        """Collective over `comm`: cut `x` along `split_dim`, send piece `j` to rank `j`, and join along `concat_dim`.
+
+        The gradient goes the reverse way.
+        """
         return self._apply(all_to_all, x, comm, split_dim, concat_dim)

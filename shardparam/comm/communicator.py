@@ -84,7 +84,10 @@ def _alone(method: Method) -> Method:
 
 
 class Communicator(Group):
-    """A group of ranks. Each collective takes an array or a number, and returns a new one."""
+    """Some ranks, from `sp.world()` or `mesh[axis]`: this one is `rank` of `size`, and `ranks` are theirs in the world.
+
+    Each collective takes an array or a number, and returns a new one.
+    """
 
     def __init__(self, transport: Transport, ranks: tuple[int, ...]) -> None:
         super().__init__(transport, ranks)

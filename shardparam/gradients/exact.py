@@ -97,7 +97,7 @@ class ExactSums:
         self, call: str, details: Details, group: Group, made: list[Gradient], outer: list[Gradient], weight: float
     ) -> None:
         """Collective over the world: take the gradients that were `made` for stand-ins, whole over `group`."""
-        fault = None
+        fault: Exception | None = None
         if group.ranks != self._over.ranks:
             fault = ValueError("with exact=True, pass the ranks along the sharded axis as accumulate's over=")
         for inner, gradient in zip(made, outer):

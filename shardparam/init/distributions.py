@@ -132,7 +132,7 @@ class Normal(Random):
 
 @dataclass(frozen=True)
 class TruncatedNormal(Normal):
-    """A normal, cut at `a` and `b` sigmas from the mean. A bound may be infinite."""
+    """A normal of deviation `sigma`, cut at `a` and `b` sigmas from the `mean`. A bound may be infinite."""
 
     a: float = -2.0
     b: float = 2.0
@@ -209,7 +209,7 @@ class HeNormal(HeUniform):
 
 @dataclass(frozen=True)
 class VarianceScaling(FanScaled):
-    """A variance of `scale` over the fan."""
+    """A variance of `scale` over the fan that `mode` names, in a `distribution`. For `x @ w`, pass `in_dim=0`."""
 
     scale: float = 1.0
     mode: str = "fan_in"

@@ -31,7 +31,7 @@ _BY_SPELLING = {name.replace("_", ""): init for name, init in _BY_NAME.items()} 
 
 @dataclass(frozen=True, eq=False)
 class MetaTensor:
-    """The value of a parameter that has not been materialized."""
+    """An array that has not been made yet: its `shape`, its `dtype`, and the initializer `init` that will fill it."""
 
     init: Initializer
     shape: Shape
@@ -79,7 +79,13 @@ def as_initializer(init: Any) -> Initializer:
 
 
 def initializer(init: Any, shape: Any = None, dtype: Any = np.float32) -> MetaTensor:
-    """Declare a global array without making it. `init` is a name, a number, an array or an initializer."""
+    """Declare a global array without making it, as the value of a `Parameter`.
+
+    Args:
+        init: a name such as "normal" or "xavier_uniform", a number, an array, or an initializer from `sp.init`.
+        shape: of the whole array. It may be left out for an array.
+        dtype: a float dtype, or for constants and arrays an integer or bool one.
+    """
     recipe = as_initializer(init)
     if shape is None and not isinstance(init, Initializer):
         shape = recipe.array.shape if isinstance(recipe, FromArray) else getattr(init, "shape", None)

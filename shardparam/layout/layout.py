@@ -76,11 +76,14 @@ def _entry(entry: Any) -> Entry:
 
 @dataclass(frozen=True, init=False, repr=False)
 class Layout:
-    """A device matrix and a tensor map, as in MindSpore.
+    """How an array is split, in MindSpore's numbers. `mesh.layout(...)` makes one from names.
 
-    Map entry `k` cuts its dim by axis `k` counted from the right, -1 leaves it whole, and a tuple cuts it by
-    several axes, the first outermost. Axes that the map leaves out hold replicas. A layout from `mesh.at(...)` has a
-    `part`, outside which ranks hold nothing.
+    Args:
+        dev_mat: the shape of the grid of ranks.
+        tensor_map: an entry for each dim of the array. `k` cuts it by axis `k` counted from the right, -1 leaves it
+            whole, and a tuple cuts it by several axes, the first outermost. The other axes hold replicas.
+        axis_names: the mesh's, if it comes from one.
+        part: from `mesh.at(...)`, the coordinates outside which ranks hold nothing.
     """
 
     dev_mat: Shape

@@ -25,7 +25,10 @@ class Picture(str):
 
 
 def draw(layout: Any, shape: Any) -> Picture:
-    """A grid of a `shape` array's blocks, each with its ranks and its box. The last dim runs across."""
+    """A picture, as text, of which ranks hold which block of a `shape` array under a `layout`.
+
+    The last dim runs across. `rich.print` shows it in colour.
+    """
     shape = as_shape(shape, "the picture")
     layout = as_layout(layout, shape, 0)
     blocks = layout.count(layout.split_axes)

@@ -179,6 +179,8 @@ class ModelAverage(Average):
 
     After `t` steps a window closes at `max(min_average_window, min(max_average_window, t * average_window_rate))`
     steps, and replaces the one before. The average is over the last closed window and the open one.
+
+    It covers those of `params` that have `do_model_average`. Inside `apply()` they hold their averages.
     """
 
     _KIND, _COUNTERS = "average", ("steps", "window_steps", "last_window_steps")
@@ -228,7 +230,10 @@ def _check_decay(value: Any, what: str) -> float:
 
 
 class EMA(Average):
-    """`average = decay * average + (1 - decay) * p` at each `step()`, starting at the parameters' present values."""
+    """`average = decay * average + (1 - decay) * p` at each `step()`, starting at the parameters' present values.
+
+    It covers those of `params` that have `do_model_average`. Inside `apply()` they hold their averages.
+    """
 
     _KIND, _COUNTERS = "ema", ("steps",)
     decay = hyperparameter(_check_decay)

@@ -15,7 +15,17 @@ _check_fraction = functools.partial(check_number, least=0, below=1)
 
 
 class SGD(Optimizer):
-    """`u = momentum * u + g`, then `p -= rate * u`, or with Nesterov `p -= rate * (g + momentum * u)`."""
+    """`u = momentum * u + g`, then `p -= rate * u`, or with Nesterov `p -= rate * (g + momentum * u)`.
+
+    Args:
+        params: a `ParameterTuple`, or a list of parameters.
+        learning_rate: a number, or a function of the number of steps made so far.
+        momentum: how much of the velocity each step keeps.
+        nesterov: whether to look one step ahead.
+        weight_decay: a regularizer that is added to the gradients; a number means L2.
+        grad_clip: the clip for parameters that have none of their own.
+        check_finite: whether a gradient that is not finite raises `FloatingPointError`, and changes nothing.
+    """
 
     momentum = hyperparameter(_check_fraction, "rule")
     nesterov = hyperparameter(check_flag, "rule")
@@ -35,7 +45,18 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """Adam. With `lazy_mode`, a sparse gradient moves only its own rows and their moments."""
+    """Adam, with its state sharded over the ranks. Making one is collective over the world.
+
+    Args:
+        params: a `ParameterTuple`, or a list of parameters.
+        learning_rate: a number, or a function of the number of steps made so far.
+        beta1, beta2: how much of the mean gradient, and of its mean square, each step keeps.
+        epsilon: is added to the root of the mean square.
+        weight_decay: a regularizer that is added to the gradients; a number means L2.
+        lazy_mode: whether a sparse gradient moves only its own rows and their moments.
+        grad_clip: the clip for parameters that have none of their own.
+        check_finite: whether a gradient that is not finite raises `FloatingPointError`, and changes nothing.
+    """
 
     beta1 = hyperparameter(_check_fraction, "rule")
     beta2 = hyperparameter(_check_fraction, "rule")
@@ -64,7 +85,19 @@ def _check_function(value: Any, what: str) -> Any:
 
 
 class AdamW(Adam):
-    """Adam after `p *= 1 - rate * weight_decay`, for the names that `apply_decay_param_fun` accepts."""
+    """Adam after `p *= 1 - rate * weight_decay`. Making one is collective over the world.
+
+    Args:
+        params: a `ParameterTuple`, or a list of parameters.
+        learning_rate: a number, or a function of the number of steps made so far.
+        beta1, beta2: how much of the mean gradient, and of its mean square, each step keeps.
+        epsilon: is added to the root of the mean square.
+        weight_decay: the number in that formula.
+        apply_decay_param_fun: a function that says, from a parameter's name, whether it decays.
+        lazy_mode: whether a sparse gradient moves only its own rows and their moments.
+        grad_clip: the clip for parameters that have none of their own.
+        check_finite: whether a gradient that is not finite raises `FloatingPointError`, and changes nothing.
+    """
 
     weight_decay = hyperparameter(lambda value, what: check_number(value or 0.0, what, least=0), "_part")
     apply_decay_param_fun = hyperparameter(_check_function, "_part")

@@ -84,6 +84,17 @@ class Muon(Optimizer):
     """Muon for 2-D matrices, with the options, defaults and formula of `torch.optim.Muon`.
 
     PyTorch orthogonalizes in bfloat16. This does in float32, or in float64 for float64 parameters.
+
+    Args:
+        params: a `ParameterTuple`, or a list of parameters.
+        learning_rate: a number, or a function of the number of steps made so far.
+        weight_decay: as in AdamW.
+        momentum: how much of the velocity each step keeps.
+        nesterov: whether to look one step ahead.
+        ns_coefficients, eps, ns_steps: of the Newton-Schulz iteration that orthogonalizes the update.
+        adjust_lr_fn: how a matrix's shape scales its rate: "original" or "match_rms_adamw".
+        grad_clip: the clip for parameters that have none of their own.
+        check_finite: whether a gradient that is not finite raises `FloatingPointError`, and changes nothing.
     """
 
     weight_decay = hyperparameter(lambda value, what: check_number(value or 0.0, what, least=0), "rule")

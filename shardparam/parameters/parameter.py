@@ -84,9 +84,21 @@ class _OptimizeAttr(MutableMapping[str, float]):
 
 
 class Parameter(Variable):
-    """A trainable array of which each rank holds a slice.
+    """A trainable array of which each rank holds a slice: `data`, with its gradient in `grad`.
 
-    `default_input` is a `MetaTensor`, or the global array or a number, which is copied.
+    Args:
+        default_input: `sp.initializer(...)`, which is lazy, or the global array or a number, which is copied.
+        name: it decides the random values, and names the parameter in errors and checkpoints.
+        requires_grad: if false, it is frozen. `trainable` is Paddle's name for the same.
+        layerwise_parallel: if true, every rank has a copy of its own, which is never averaged with the others.
+        layout: how it is split, from `mesh.layout(...)`. By default every rank holds all of it.
+        learning_rate: a factor on the optimizer's rate. `optimize_attr={"learning_rate": ...}` sets it too.
+        regularizer: `sp.L1Decay` or `sp.L2Decay`, in place of the optimizer's.
+        need_clip: if false, its gradient is never clipped.
+        gradient_clip: a clip in place of the optimizer's.
+        do_model_average: whether `EMA` and `ModelAverage` cover it.
+        partial_grad: the mesh axes along which the ranks' gradients are parts of a sum, to be added and not averaged.
+        routed: the mesh axes that split it although their ranks have different samples, as with experts.
     """
 
     __slots__ = ("gradient",)

@@ -21,6 +21,9 @@ class ParameterTuple(tuple[Any, ...]):
     """A tuple of parameters or persistable variables that can also be indexed by name.
 
     The same object twice, as with tied weights, counts once everywhere.
+
+    Args:
+        iterable: the parameters. Their names must differ.
     """
 
     members: Members

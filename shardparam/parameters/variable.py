@@ -26,6 +26,8 @@ from shardparam.slices.slice import Slice
 
 
 class VarType(enum.StrEnum):
+    """What a `Variable` holds: an array, or `SelectedRows`."""
+
     DENSE = "dense"
     SELECTED_ROWS = "selected_rows"
 
@@ -56,7 +58,17 @@ def new_slice(name: str | None, unnamed: str, dtype: np.dtype) -> Slice:
 
 
 class Variable:
-    """A value that is not trained: an array, a `MetaTensor`, `SelectedRows`, or nothing yet."""
+    """A named value that is not trained, such as a running mean. It is the base of `Parameter`.
+
+    Args:
+        value: `sp.initializer(...)`, an array, `SelectedRows`, or `None` for no value yet.
+        name: names it in errors and checkpoints.
+        dtype: of a variable that has no value yet.
+        persistable: whether it may be in a `ParameterTuple`, and so in a checkpoint.
+        type: "dense" or "selected_rows".
+        stop_gradient: Paddle's flag, which reads true while it is unset.
+        layout: how it is split, from `mesh.layout(...)`.
+    """
 
     __slots__ = ("__dict__", "__weakref__", "slice")
     slice: Slice
@@ -121,6 +133,7 @@ class Variable:
 
     @property
     def layout(self) -> Layout | None:
+        """How it is split, or `None` if every rank holds all of it. `reshard` changes it."""
         return self.slice.placement.layout
 
     @property
@@ -130,6 +143,7 @@ class Variable:
 
     @property
     def slice_shape(self) -> Shape:
+        """The shape of this rank's `data`."""
         return self.slice.shape
 
     @property
@@ -308,6 +322,7 @@ class Variable:
 
     @property
     def clone_info(self) -> CloneInfo:
+        """Which clones were made of it, and whether it is one."""
         copies = list(self._clone_indices or ())
         return CloneInfo(bool(copies), self._cloned_index is not None, copies, self._cloned_index)
 

@@ -109,7 +109,8 @@ def failure_of_saves(homes: list[ambient.Ambient]) -> str | None:
     failure = None
     for here in reversed(homes):  # rank 0 waits for the others' reports, which a full disk may not take
         while here.saves:
-            failure = here.saves.popitem()[1].finish_alone(failure) or failure
+            found = here.saves.popitem()[1].finish_alone(failure)
+            failure = failure or found
     return failure
 
 

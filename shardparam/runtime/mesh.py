@@ -11,7 +11,13 @@ from shardparam.runtime.world import world
 
 
 class Mesh:
-    """Names the axes of a device matrix over the world, in order. One size may be -1, for the ranks that are left."""
+    """Arranges the world's ranks in a grid with named axes, which they fill with the last axis changing fastest.
+
+    `mesh["tp"]` is the communicator along an axis, and `mesh.layout(None, "tp")` says how an array is split.
+
+    Args:
+        **sizes: each axis and its number of ranks, as in `Mesh(dp=-1, tp=2)`. One may be -1, for all that are left.
+    """
 
     _has_ranks = True
 

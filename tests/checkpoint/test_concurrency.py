@@ -58,7 +58,7 @@ def test_ranks_that_open_either_side_of_a_save_agree_on_one(tmp_path):
 
             def late(*args):
                 loading.pinning.pin = pin
-                sp.simulate(save, path, 2, ranks=2)
+                sp.simulate(save, args[0], 2, ranks=2)
                 return pin(*args)
 
             loading.pinning.pin = lambda *args: (late if sp.world().rank else pin)(*args)

@@ -176,7 +176,7 @@ def model_average():
 PEER = "Gloo + fused"
 case("mean of GPT-2's gradients", "targets tcp openmpi", {"Gloo": 3, "mpi4py": 2}, gradient_mean, GPT2)
 case("broadcast GPT-2", "targets tcp openmpi", {"Gloo": 3}, broadcast, GPT2)
-case("AdamW step, GPT-2", "targets tcp openmpi", {PEER: 3}, step, GPT2)
+case("AdamW step, GPT-2", "targets tcp openmpi", {PEER: 4}, step, GPT2)
 case("AdamW step, 5,000 tensors of 256", "targets openmpi", {PEER: 2}, step, [(256,)] * 5000)
 case("AdamW step, 6 tensors of 256", "targets tcp openmpi", {PEER: 5}, step, [(256,)] * 6)
 case("AdamW step with a global clip, GPT-2", "targets", {PEER: 2}, step, GPT2, clip="global")
@@ -191,7 +191,7 @@ for _dtype in ("float16", "bfloat16", "float64"):
     case(f"AdamW step, {_dtype}", "sweep", {}, step, MEDIUM, dtype=_dtype)
 case("AdamW step, one tensor of 100 M", "sweep", {}, step, [(100_000_007,)])
 case("AdamW step, 20,000 tensors of 7", "sweep", {}, step, [(7,)] * 20_000)
-case("mean of 20,000 gradients of 7", "sweep", {}, separate_gradient_mean, [(7,)] * 20_000)
+case("mean of 20,000 gradients of 7", "targets", {"Gloo, packing them": 1}, separate_gradient_mean, [(7,)] * 20_000)
 case("lazy sparse step, 4,096 of 200,000 rows", "sweep", {}, sparse_step, 200_000)
 for _dim in (0, 1, None):
     case(f"weight norm forward and backward, dim {_dim}", "sweep", {}, weight_norm, _dim)

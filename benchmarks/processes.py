@@ -110,11 +110,14 @@ def memory():
 @section
 def commands():
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        output(program("write_model", f"{folder}/c", 1, ranks=2))
+        for name in "cd":
+            output(program("write_model", f"{folder}/{name}", 1, ranks=2))
         out = Path(folder, "out.safetensors")
         clear = functools.partial(out.unlink, missing_ok=True)
         for name, words, peer, twin in [
             ("merge GPT-2 from 2 files", ["merge", f"{folder}/c", out], "safetensors", "library_merge"),
+            ("the same, to bfloat16", ["merge", "--dtype", "bfloat16", f"{folder}/c", out], "safetensors", "library_cast"),
+            ("diff of two GPT-2", ["diff", f"{folder}/c", f"{folder}/d"], "safetensors", "library_diff"),
             ("verify GPT-2", ["verify", f"{folder}/c"], "read and hash", "plain_verify"),
         ]:
             contenders = {"ours": [*CLI, *words], peer: program(twin, f"{folder}/c", out)}
@@ -140,7 +143,8 @@ def growth():
 
 @section
 def traffic():
-    for ranks in (2, 4, 16, 64, 256):
-        messages, sent, notes = json.loads(output(program("traffic", ranks)))
-        found = f"{sent / 2**20:.1f} MiB in {messages} messages of {sent // messages >> 10} KiB; notes: {notes}"
-        yield {"name": f"{ranks} ranks", "found": found, "limit": "32 MiB", "met": sent <= 32 << 20}
+    for hosts, each in (2, 1), (2, 3), (2, 4), (2, 16), (4, 6), (8, 8), (16, 16), (64, 16):
+        messages, notes, sent = json.loads(output(program("traffic", hosts, each)))
+        least = 2 * (hosts - 1) / hosts
+        found = f"{sent:.2f} S in {messages:,.0f} messages and {notes:.0f} notes"
+        yield {"name": f"{hosts} hosts of {each}", "found": found, "limit": f"{1.05 * least:.2f} S", "met": sent <= 1.05 * least}

@@ -123,6 +123,9 @@ def memory(folder, scale):
     params = model(GPT2 * int(scale))
     found = {"init": extra(params.init_data, params.summary().parameter_bytes)}
     found["save"] = extra(lambda: sp.save(f"{folder}/c", params))
+    snapshot = params.summary().parameter_bytes
+    if scale == "1":
+        found["background save, beyond one copy"] = extra(lambda: sp.save(f"{folder}/c", params, wait=False).wait(), snapshot)
     for p in params:
         p.reshard(sp.Mesh(x=-1).layout(*[None] * (len(p.shape) - 1), "x"))
     found["load under another layout"] = extra(lambda: sp.load(f"{folder}/c", params))
@@ -154,20 +157,25 @@ def plain_verify(path, _):
             hashlib.file_digest(file, xxhash.xxh3_64)
 
 
-def traffic(ranks):
-    """The busiest simulated rank's data messages, bytes and notes in one step on 16 tensors of 1 MiB."""
+def traffic(hosts, ranks_per_host):
+    """What the busiest simulated host sends to the others in one step: data messages, notes, and bytes in units of S."""
     import shardparam as sp
 
+    def sent():
+        transport = sp.world().transport
+        return np.array([transport.messages[1], transport.notes[1], sp.world().traffic().between_hosts])
+
     def step():
-        optimizer, transport = sp.optim.SGD(model([(512, 512)] * 16, split=False), 0.1), sp.world().transport
+        optimizer = sp.optim.SGD(model([gradient.shape] * 4, split=False), 0.1)
         for p in optimizer.params:
             p.grad = gradient
-        notes = sum(transport.notes)
+        before = sent()
         optimizer.step()
-        return sum(transport.messages), sum(transport.data_bytes), sum(transport.notes) - notes
+        return sent() - before
 
-    gradient = np.ones((512, 512), np.float32)
-    print(json.dumps(np.max(sp.simulate(step, ranks=int(ranks)), axis=0).tolist()))
+    gradient, hosts, each = np.ones((512, 512), np.float32), int(hosts), int(ranks_per_host)
+    by_rank = np.array(sp.simulate(step, ranks=hosts * each, ranks_per_host=each))
+    print(json.dumps((by_rank.reshape(hosts, each, 3).sum(axis=1).max(axis=0) / [1, 1, 4 * gradient.nbytes]).tolist()))
 
 
 if __name__ == "__main__":

@@ -96,7 +96,9 @@ def test_the_batch_script_saves_before_its_time_limit_and_is_queued_again(cluste
     jobs.passes(["scancel", "--batch", "--signal=USR1", job], env=cluster)  # as Slurm does before the limit
     until(lambda: "PENDING" in jobs.passes(["squeue", "-h", "-o", "%T"], env=cluster))
     stopped = sp.Checkpoints(tmp_path / "run").latest().name[5:].lstrip("0")
-    jobs.passes(["scontrol", "update", f"JobId={job}", "StartTime=now"], env=cluster)
+    jobs.passes(
+        ["scontrol", "update", f"JobId={job}", "StartTime=now+2"], env=cluster
+    )  # after its credential is revoked
     until(lambda: f"resumed at step {stopped}" in out.read_text())
     jobs.passes(["scancel", job], env=cluster)
     assert f"stopped at step {stopped}" in out.read_text()

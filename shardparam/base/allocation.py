@@ -76,6 +76,12 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return (np.empty if math.prod(shape) * dtype.itemsize < _NEVER_REUSED else zeros)(shape, dtype)
 
 
+def lend_back(array: np.ndarray) -> None:
+    """For one from `zeros` whose values are done with: the system may take its pages, and if not they stay cheap."""
+    if array.nbytes >= _LEAST_BYTES:
+        pages.advise(array.ctypes.data, array.nbytes, pages.FREE)
+
+
 @functools.cache
 def _file_of_nans() -> int:
     descriptor = os.memfd_create("shardparam-nan")

@@ -10,7 +10,7 @@ import weakref
 from typing import NoReturn
 
 PAGE = mmap.PAGESIZE
-HUGE = 14  # Linux's MADV_HUGEPAGE; a system without it answers EINVAL
+FREE, HUGE = 8, 14  # Linux's MADV_FREE and MADV_HUGEPAGE; a system without them answers EINVAL
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _REGION = (ctypes.c_void_p, ctypes.c_size_t)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from shardparam.base import allocation, pages
 from shardparam.base.addresses import address
 from shardparam.base.errors import CheckpointError
+from shardparam.base.ownership import Owner
 from shardparam.checkpoint import manifest
 from shardparam.checkpoint.contents import Contents
 from shardparam.checkpoint.pinned_file import pin_file
@@ -28,6 +30,7 @@ from shardparam.layout.boxes import Box, overlaps, part, shape_of, whole
 from shardparam.parameters.variable import Variable
 
 _LEAST_CUT_BYTES = 4096  # smaller slices go whole, to each replica in turn
+_SPARE_SNAPSHOTS = weakref.WeakKeyDictionary[Owner, np.ndarray]()  # fresh pages would take half of the next pause
 
 
 class _Part(NamedTuple):
@@ -92,11 +95,15 @@ class Shard:
                 "save between updates, or update with an optimizer of sp.optim, which waits for a save"
             )
 
+    def _room(self, nbytes: int) -> np.ndarray:
+        spare = _SPARE_SNAPSHOTS.pop(self._owner, None)
+        return spare if spare is not None and len(spare) == nbytes else allocation.zeros((nbytes,), np.dtype(np.uint8))
+
     def take_snapshot(self) -> None:
         """From now on the parameters may change."""
         edges = np.cumsum([0, *(entry.nbytes for entry in self._entries)]).tolist()
         try:
-            snapshot = allocation.zeros((edges[-1],), np.dtype(np.uint8))
+            snapshot = self._room(edges[-1])
         except MemoryError as error:
             raise CheckpointError(f"cannot take a snapshot ({error}); save with wait=True, which needs none") from None
         for array, start, stop in zip(self._arrays(), edges, edges[1:]):
@@ -111,8 +118,12 @@ class Shard:
         offsets = {name: {"saved_offsets": [side.start for side in p.stored]} for name, p in self._parts.items()}
         metadata = {"format": "pt", "shardparam": str(manifest.VERSION), SHARDING_KEY: json.dumps(offsets)}
         path, snapshot, self._snapshot = os.path.join(folder, self._name), self._snapshot, None
-        if snapshot is not None or not self._is_exposed:
-            sums = write_file(path, self._entries, metadata, self._arrays() if snapshot is None else [snapshot])
+        if snapshot is not None:
+            sums = write_file(path, self._entries, metadata, [snapshot])
+            allocation.lend_back(snapshot)
+            _SPARE_SNAPSHOTS[self._owner] = snapshot
+        elif not self._is_exposed:
+            sums = write_file(path, self._entries, metadata, self._arrays())
         else:
             sums, again = write_file(path, self._entries, metadata, _copies(self._arrays())), list[str]()
             for _ in hashed(self._arrays(), again):

@@ -49,13 +49,13 @@ def _like(given: Any, result: np.ndarray) -> Any:
 
 
 @np.errstate(all="ignore")
-def _fold(terms: Iterable[np.ndarray], op: str, ranks: int) -> np.ndarray:
+def _fold(terms: list[np.ndarray], op: str, ranks: int) -> np.ndarray:
     """Combine one term per rank."""
-    first, *rest = terms
-    is_rounded = first.dtype in FLOATS and _UFUNCS[op] is np.add
-    wide = widened(first.dtype) if is_rounded else first.dtype
-    total = tree.fold([first.astype(wide), *rest], functools.partial(_UFUNCS[op], dtype=wide))
-    return np.asarray(total / ranks if op == "mean" else total, first.dtype)
+    dtype, ufunc = terms[0].dtype, _UFUNCS[op]
+    if dtype.itemsize == 2 and dtype in FLOATS and ufunc is np.add:
+        terms = [term.astype(widened(dtype)) for term in terms]
+    total = tree.fold(terms, ufunc) if ranks > 1 else terms[0].copy()
+    return np.asarray(total / ranks if op == "mean" else total, dtype)
 
 
 def _at(array: np.ndarray) -> np.ndarray:

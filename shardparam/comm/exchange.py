@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardparam.base.addresses import address
-from shardparam.base.dtypes import widened
 from shardparam.comm.group import Group
 from shardparam.comm.lanes import Job, Lane, Purpose, Span, Work
 from shardparam.comm.plan import Plan, Round
@@ -44,10 +43,10 @@ def count_slots(group: Group, stages: int, row_bytes: int) -> int:
 
 def in_turns(rounds: Iterable[Work], slots: int) -> Work:
     """Run rounds that all yield equally often, several at a time. Every rank posts its messages in the same order."""
-    if slots == 1:
-        for round in rounds:
-            yield from round
-        return
+    return itertools.chain.from_iterable(rounds) if slots == 1 else _staggered(rounds, slots)
+
+
+def _staggered(rounds: Iterable[Work], slots: int) -> Work:
     waiting, under_way = iter(rounds), deque[tuple[int, Work, Any]]()
     for tick in itertools.count():
         while under_way and under_way[0][0] <= tick:
@@ -99,12 +98,14 @@ class Exchange:
         self._outward = group.outward(self._root) if distribute is not None and group.size > 1 else []
         self._inward: Inward | None = None
         stages, rows = len(self._outward), group.size
-        if isinstance(get, Sum | Fold):
-            is_sum = isinstance(get, Sum)
-            self._sources = get.at if isinstance(get, Sum) else np.array([address(get.flat)])
+        if isinstance(get, Sum):
+            self._sources, self._width = get.at, 2 if plan.dtype.itemsize == 2 else 1  # partial sums are float32
+            self._inward = group.inward(get.senders or range(group.size), self._width)
+        elif isinstance(get, Fold):
+            self._sources, self._width = np.array([address(get.flat)]), 1
+            self._inward = group.inward(range(group.size), 1)
+        if self._inward:
             self._own = plan.mine(self._sources)
-            self._width = widened(plan.dtype).itemsize // plan.dtype.itemsize if is_sum else 1
-            self._inward = group.inward((isinstance(get, Sum) and get.senders) or range(group.size), self._width)
             stages, rows = stages + 1 + self._inward.has_relays, rows + self._inward.rows
         self._slots, self._slot_bytes = count_slots(group, stages, plan.stride), rows * plan.stride
 

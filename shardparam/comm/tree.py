@@ -4,7 +4,8 @@ A *node* is a range of numbers whose terms are added up before any other joins t
 may add them, so the bits of a sum do not depend on where its terms lie. A number that has no term is skipped.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 Term = TypeVar("Term")
@@ -37,12 +38,12 @@ class Fold(Generic[Term]):
         return self._sums[0]
 
 
-def fold(terms: Iterable[Term], add: Callable[[Term, Term], Term]) -> Term:
+def fold(terms: Sequence[Term], add: Callable[[Term, Term], Term]) -> Term:
     """The sum of terms that are numbered from 0."""
-    total = Fold(add)
-    for number, term in enumerate(terms):
-        total.push(number, term)
-    return total.total()
+    if len(terms) < 3:
+        return functools.reduce(add, terms)
+    half = 1 << (len(terms) - 1).bit_length() - 1
+    return add(fold(terms[:half], add), fold(terms[half:], add))
 
 
 def merges(numbers: Sequence[int]) -> list[int]:

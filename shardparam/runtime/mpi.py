@@ -5,7 +5,7 @@ It uses non-blocking point-to-point messages of bytes on one private communicato
 
 import functools
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
@@ -26,7 +26,13 @@ WORLD = MPI.COMM_WORLD
 
 class _Posted(NamedTuple):
     requests: list[MPI.Request]
-    needs: list[tuple[int, int]]  # for each, the peer, and the channel on which that does its part
+    tag: int
+    receives: list[Span]
+    sends: list[Span]
+
+    def needs(self) -> list[tuple[int, int]]:
+        """For each request, the peer, and the channel on which that does its part."""
+        return [(span[0], 2 * self.tag + k) for k, spans in enumerate((self.receives, self.sends)) for span in spans]
 
 
 def _until(is_done: Callable[[], object]) -> Iterator[bool]:
@@ -39,7 +45,7 @@ class MpiTransport(WatchedTransport):
         super().__init__(private.rank, private.size)
         self._comm = private
         self._notes: list[MPI.Request] = []
-        self._received: Counter[int] = Counter()
+        self._received = defaultdict[int, int](int)
         self._posted: dict[tuple[int, Any], MPI.Request] = {}
         self._failed_anywhere = 0
         self.undelivered: str | None = None  # once all have finished: the messages of this rank's that nobody took
@@ -73,18 +79,20 @@ class MpiTransport(WatchedTransport):
 
     def post_spans(self, lane: Lane, sends: list[Span], receives: list[Span]) -> _Posted:
         comm, tag = self._comm, int(lane.purpose)
-        requests = [comm.Irecv(_memory(at, size), peer, tag) for peer, at, size in receives]
-        requests += [comm.Isend(_memory(at, size), peer, tag) for peer, at, size in sends]
-        needs = [(span[0], 2 * tag) for span in receives] + [(span[0], 2 * tag + 1) for span in sends]
-        for peer, channel in needs:
-            self.served[channel ^ 1][peer] += 1
-        return _Posted(requests, needs)
+        requests, received, sent = [], self.served[2 * tag + 1], self.served[2 * tag]
+        for peer, at, size in receives:
+            requests.append(comm.Irecv(_memory(at, size), peer, tag))
+            received[peer] += 1
+        for peer, at, size in sends:
+            requests.append(comm.Isend(_memory(at, size), peer, tag))
+            sent[peer] += 1
+        return _Posted(requests, tag, receives, sends)
 
     def _needs(self, posted: _Posted | None) -> list[Need]:
         if posted is None:
             return []
         with self._background.lock:
-            needs = {need for need, request in zip(posted.needs, posted.requests) if not request.Test()}
+            needs = {need for need, request in zip(posted.needs(), posted.requests) if not request.Test()}
         return [Need(peer, channel, self.served[channel ^ 1][peer]) for peer, channel in sorted(needs)]
 
     def complete(self, posted: _Posted) -> None:

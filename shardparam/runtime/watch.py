@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from abc import abstractmethod
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -57,7 +57,7 @@ class Wait(NamedTuple):
 class WatchedTransport(Transport):
     def __init__(self, rank: int, size: int) -> None:
         super().__init__(rank, size)
-        self.served = [Counter[int]() for _ in range(NOTES + 1)]  # operations begun, by channel and peer
+        self.served = [defaultdict[int, int](int) for _ in range(NOTES + 1)]  # operations begun, by channel and peer
         self.finished = False
         self.crashed: set[int] = set()  # peers that have said that they are about to end the job
         self._report_seconds = report_seconds()

@@ -84,7 +84,7 @@ def set_every_rate(optimizer, rate):
         p.learning_rate = rate
 
 
-def micro_batches(shapes, passes=4):
+def micro_batches(shapes, passes=4, exact=False):
     ours, buckets = sp.optim.AdamW(declare(shapes)), Buckets(shapes)
     params = [torch.nn.Parameter(torch.zeros_like(view)) for view in buckets.views]
     theirs, gradients = torch.optim.AdamW(params, fused=True), [filled(shape) for shape in shapes]
@@ -93,7 +93,7 @@ def micro_batches(shapes, passes=4):
         p.grad = view
 
     def our_step():
-        for _ in ours.accumulate(range(passes)):
+        for _ in ours.accumulate(range(passes), exact=exact):
             for p, gradient in zip(ours.params, gradients):
                 p.grad = gradient
         ours.step()
@@ -130,4 +130,6 @@ case("Lion in NumPy with whole = True, 5,000 tensors of 256", "sweep", {}, lion,
 case("Muon step, 12 matrices of up to 512 x 2048", "sweep", {}, muon)
 case("4 micro-batches and a step, 25 M values", "sweep", {}, micro_batches, MEDIUM)
 case("4 micro-batches and a step, 5,000 tensors of 256", "sweep", {}, micro_batches, SMALL)
+case("4 exact micro-batches and a step, 25 M values", "sweep", {}, micro_batches, MEDIUM, exact=True)
+case("4 exact micro-batches and a step, 5,000 tensors of 256", "sweep", {}, micro_batches, SMALL, exact=True)
 case("EMA step, 25 M values", "sweep", {}, ema)

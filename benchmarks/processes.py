@@ -116,7 +116,12 @@ def commands():
         clear = functools.partial(out.unlink, missing_ok=True)
         for name, words, peer, twin in [
             ("merge GPT-2 from 2 files", ["merge", f"{folder}/c", out], "safetensors", "library_merge"),
-            ("the same, to bfloat16", ["merge", "--dtype", "bfloat16", f"{folder}/c", out], "safetensors", "library_cast"),
+            (
+                "the same, to bfloat16",
+                ["merge", "--dtype", "bfloat16", f"{folder}/c", out],
+                "safetensors",
+                "library_cast",
+            ),
             ("diff of two GPT-2", ["diff", f"{folder}/c", f"{folder}/d"], "safetensors", "library_diff"),
             ("verify GPT-2", ["verify", f"{folder}/c"], "read and hash", "plain_verify"),
         ]:
@@ -147,4 +152,9 @@ def traffic():
         messages, notes, sent = json.loads(output(program("traffic", hosts, each)))
         least = 2 * (hosts - 1) / hosts
         found = f"{sent:.2f} S in {messages:,.0f} messages and {notes:.0f} notes"
-        yield {"name": f"{hosts} hosts of {each}", "found": found, "limit": f"{1.05 * least:.2f} S", "met": sent <= 1.05 * least}
+        yield {
+            "name": f"{hosts} hosts of {each}",
+            "found": found,
+            "limit": f"{1.05 * least:.2f} S",
+            "met": sent <= 1.05 * least,
+        }

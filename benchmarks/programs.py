@@ -125,7 +125,9 @@ def memory(folder, scale):
     found["save"] = extra(lambda: sp.save(f"{folder}/c", params))
     snapshot = params.summary().parameter_bytes
     if scale == "1":
-        found["background save, beyond one copy"] = extra(lambda: sp.save(f"{folder}/c", params, wait=False).wait(), snapshot)
+        found["background save, beyond one copy"] = extra(
+            lambda: sp.save(f"{folder}/c", params, wait=False).wait(), snapshot
+        )
     for p in params:
         p.reshard(sp.Mesh(x=-1).layout(*[None] * (len(p.shape) - 1), "x"))
     found["load under another layout"] = extra(lambda: sp.load(f"{folder}/c", params))
@@ -140,11 +142,29 @@ def state_share():
     tell(sp.world().all_reduce(held, "max") / sum(2 * p.data.nbytes for p in optimizer.params))
 
 
-def library_merge(path, out):
-    from safetensors.numpy import load_file, save_file
+def library_load(path):
+    from safetensors.numpy import load_file
 
     files = [load_file(file) for file in sorted(Path(path).glob("*.safetensors"))]
-    save_file({name: np.concatenate([file[name] for file in files]) for name in files[0]}, out)
+    return {name: np.concatenate([file[name] for file in files]) for name in files[0]}
+
+
+def library_merge(path, out):
+    from safetensors.numpy import save_file
+
+    save_file(library_load(path), out)
+
+
+def library_cast(path, out):
+    from ml_dtypes import bfloat16
+    from safetensors.numpy import save_file
+
+    save_file({name: array.astype(bfloat16) for name, array in library_load(path).items()}, out)
+
+
+def library_diff(path, _):
+    first, second = library_load(path), library_load(Path(path).with_name("d"))
+    sys.exit(not all(np.array_equal(array, second[name]) for name, array in first.items()))
 
 
 def plain_verify(path, _):
@@ -158,7 +178,7 @@ def plain_verify(path, _):
 
 
 def traffic(hosts, ranks_per_host):
-    """What the busiest simulated host sends to the others in one step: data messages, notes, and bytes in units of S."""
+    """What the busiest simulated host sends to the others in a step: data messages, notes, and bytes over S."""
     import shardparam as sp
 
     def sent():

@@ -85,9 +85,9 @@ def plot(rows):
             axes.text(max(ratio, target) * 1.04, name, f"{ratio:.1f}x", va="center")
         axes.set(
             xscale="log",
-            xlim=(0.95, max(found) * 1.4),
+            xlim=(min(1, *found) * 0.9, max(found) * 1.4),
             xlabel="the peer's time over shardparam's",
-            xticks=[1, 2, 3, 5, 10, 20],
+            xticks=[0.2, 0.5, 1, 2, 3, 5, 10, 20],
         )
         axes.xaxis.set(major_formatter=ticker.FormatStrFormatter("%gx"), minor_formatter=ticker.NullFormatter())
         axes.legend(loc="lower right")
@@ -95,10 +95,12 @@ def plot(rows):
 
 
 def write_docs(sections):
-    """Replace what stands between each section's markers."""
+    """Replace what stands between a section's markers, if it has any. Of the sweep, show only where a peer wins."""
     page = DOCS / "performance.md"
     text = page.read_text()
     for name, rows in sections.items():
+        if name == "sweep":
+            rows = [row for row in rows if ratios(row)[0][1] < 0.9]
         text = re.sub(
             rf"(<!-- {name} -->\n).*?(<!-- end -->)",
             lambda m, rows=rows: f"{m[1]}{table(rows)}\n{m[2]}",
@@ -107,4 +109,4 @@ def write_docs(sections):
         )
     page.write_text(text)
     if "targets" in sections:
-        plot(sections["targets"])
+        plot(sections["targets"] + sections.get("links", []))

@@ -35,6 +35,12 @@ class Gap(NamedTuple):
     largest: float
 
 
+class Difference(NamedTuple):
+    name: str
+    how: str  # empty if there is none
+    largest: float = 0.0
+
+
 def _distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Equal infinities and two NaNs are 0 apart. The widest float keeps 64-bit integers apart."""
     has_long_integers = any(x.itemsize == 8 and not is_float(x.dtype) for x in (a, b))
@@ -75,18 +81,16 @@ def _values(tensor: Tensor, quantization: Quantization | None) -> Values:
     return Values(tensor, quantization.scale(tensor, float32) if quantization else None)
 
 
-def differences(
-    a: Catalog, b: Catalog, atol: float, with_optimizer: bool, advance: Advance
-) -> Iterator[tuple[str, str]]:
-    """Each name in either, with how it differs, or an empty text."""
+def differences(a: Catalog, b: Catalog, atol: float, with_optimizer: bool, advance: Advance) -> Iterator[Difference]:
+    """One for each name in either."""
     first, second = _scaled(a, b.tensors, with_optimizer), _scaled(b, a.tensors, with_optimizer)
     for name in sorted(first.keys() | second.keys()):
         if name not in first or name not in second:
-            yield name, f"only in the {'first' if name in first else 'second'}"
+            yield Difference(name, f"only in the {'first' if name in first else 'second'}")
         elif (x := a.tensors[name]).shape != (y := b.tensors[name]).shape:
-            yield name, f"shape {x.shape} against {y.shape}"
+            yield Difference(name, f"shape {x.shape} against {y.shape}")
         else:
             elements, largest = gap(_values(x, first[name]), _values(y, second[name]), atol, advance)
             dtypes = f" ({x.entry.dtype_name} against {y.entry.dtype_name})" * (x.entry.code != y.entry.code)
             text = f"{elements:,} of {np.prod(x.shape, dtype=int):,} values differ, by up to {largest:.3g}{dtypes}"
-            yield name, text if elements else ""
+            yield Difference(name, text if elements else "", largest)

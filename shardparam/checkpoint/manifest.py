@@ -4,6 +4,7 @@ import json
 import os
 import re
 import stat
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import xxhash
@@ -13,6 +14,7 @@ from shardparam.checkpoint.safetensors_file import BLOCK_BYTES, Checksums
 
 NAME = "shardparam.json"
 VERSION = 1
+STEP_NAME = r"step-(\d{8}|[1-9]\d{8,})"  # of a checkpoint in a run's folder
 _LARGEST_JSON = 256 << 20
 _SHARD = re.compile(r"shardparam-\d{5,}\.(safetensors|report|failure)")
 
@@ -24,6 +26,13 @@ def shard_name(rank: int) -> str:
 def report_name(rank: int, has_failed: bool = False) -> str:
     """Of the file by which a rank tells rank 0 how its part of a background save went. No checkpoint has one."""
     return f"shardparam-{rank:05}.{'failure' if has_failed else 'report'}"
+
+
+def refuse_series(path: str, names: Iterable[str]) -> None:
+    """For a folder with these names that is no checkpoint: raise if it is a run's folder of them."""
+    if steps := [match for name in names if (match := re.fullmatch(STEP_NAME, name, re.ASCII))]:
+        newest = os.path.join(path, max(steps, key=lambda match: int(match[1]))[0])
+        raise CheckpointError(f"{path} holds a run's checkpoints; give one, such as {newest}, or use sp.Checkpoints")
 
 
 def is_ours(name: str) -> bool:

@@ -16,6 +16,8 @@ _WANTED = re.compile(r"(?!\.|.*\.index\.json$|shardparam\.json$).*\.(json|txt|mo
 
 
 def config_files(folder: str) -> list[str]:
+    if os.path.isfile(folder):
+        raise CheckpointError(f"{folder} is a file; give --config-from the folder that holds {_CONFIG}")
     names = sorted(n for n in os.listdir(folder) if _WANTED.fullmatch(n) and os.path.isfile(os.path.join(folder, n)))
     if _CONFIG not in names:
         raise CheckpointError(f"{folder} has no {_CONFIG}; give --config-from the folder of the original model")

@@ -36,6 +36,7 @@ def model_files(path: str, names: list[str]) -> tuple[list[str], dict[str, str]]
             raise CheckpointError(f"{path} holds two models, {indexes[0]} and {rivals[0]}; give the path of one")
         return listed, index
     if not files:
+        manifest.refuse_series(path, os.listdir(path))
         raise CheckpointError(f"{path} holds no .safetensors file (pickled .bin, .pt and .ckpt files are never read)")
     present = set(files)
     for prefix, suffix, count in {m.group(1, 3, 4) for m in map(_NUMBERED.fullmatch, files) if m}:

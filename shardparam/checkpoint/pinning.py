@@ -81,6 +81,7 @@ def _holds_something(place: str) -> bool:
     except FileNotFoundError:
         return False
     if names and not any(name == manifest.NAME or ".safetensors" in name for name in names):
+        manifest.refuse_series(place, names)
         raise CheckpointError(f"{place} holds other files and no checkpoint; use a new folder, such as one inside it")
     return bool(names)
 

@@ -19,14 +19,14 @@ from shardparam.checkpoint.catalog import open_catalog
 from shardparam.checkpoint.contents import finish_saving, together
 from shardparam.checkpoint.loading import load
 from shardparam.checkpoint.locking import locked
+from shardparam.checkpoint.manifest import STEP_NAME
 from shardparam.checkpoint.pinning import as_path, file_errors
 from shardparam.checkpoint.saving import save_inside
 from shardparam.checkpoint.verifying import damage_in
 from shardparam.parameters.parameter_tuple import as_tuple
 
-_NAME = r"step-(\d{8}|[1-9]\d{8,})"
-_STEP = re.compile(rf"{_NAME}|\.{_NAME}\.previous", re.ASCII)
-_LEFTOVER = re.compile(rf"\.{_NAME}\.(saving-\w+|lock)", re.ASCII)
+_STEP = re.compile(rf"{STEP_NAME}|\.{STEP_NAME}\.previous", re.ASCII)
+_LEFTOVER = re.compile(rf"\.{STEP_NAME}\.(saving-\w+|lock)", re.ASCII)
 
 
 class Checkpoints:
@@ -55,7 +55,13 @@ class Checkpoints:
     def _steps(self) -> list[int]:
         """Newest first. A folder in which only the user's own files are left is none."""
         with file_errors(f"read {self.root}"), contextlib.suppress(FileNotFoundError):
-            named = {int(match[1] or match[2]) for match in map(_STEP.fullmatch, os.listdir(self.root)) if match}
+            names = os.listdir(self.root)
+            named = {int(match[1] or match[2]) for match in map(_STEP.fullmatch, names) if match}
+            if manifest.NAME in names and not named:
+                raise CheckpointError(
+                    f"{self.root} is one checkpoint, and no folder of them; give Checkpoints the run's folder, or "
+                    "read this one with sp.load"
+                )
             return sorted(filter(self._has_files, named), reverse=True)
         return []
 

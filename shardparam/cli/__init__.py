@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("-n", "-np", "--ranks", type=_count, required=True, metavar="N", help="the number of ranks")
     where = run.add_mutually_exclusive_group()
     where.add_argument("--simulate", action="store_true", help="run the ranks in this process, with no MPI")
-    where.add_argument("--hostfile", metavar="FILE", help="run on the hosts in this file, in the MPI's own format")
+    where.add_argument("--hostfile", metavar="FILE", help="run on the hosts in this file: lines such as node1:4")
     run.add_argument("--ranks-per-host", type=_count, metavar="N", help="with --simulate: place so many on each host")
     run.add_argument("--mpi-arg", action="append", default=[], metavar="ARG", help="pass to mpiexec: --mpi-arg=-l")
     run.add_argument("-m", dest="module", action="store_true", help="the script is a module's name, as for python -m")

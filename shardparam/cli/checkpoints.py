@@ -92,6 +92,8 @@ def merge(args: argparse.Namespace) -> int:
         merging.merge(outputs, as_path(args.out), args.max_shard_size, advance, config_from)
     target = f"the folder {args.out}" if os.path.isdir(args.out) else args.out
     print(f"wrote {counted(len(outputs), 'tensor')}, {size_text(total)}, to {target}")
+    if os.path.isdir(args.out) and not args.config_from:
+        print("it has no config.json; for from_pretrained, copy the model's there, or merge with --config-from")
     if catalog.state and not args.with_optimizer:
         print(f"left out {counted(len(catalog.state), 'tensor')} of optimizer state; --with-optimizer includes them")
     return 0
@@ -102,8 +104,12 @@ def diff(args: argparse.Namespace) -> int:
     total = sum(tensor.entry.nbytes for name, tensor in first.tensors.items() if name in second.tensors)
     with _progress("comparing", total) as advance, file_errors("compare them"):
         found = list(differences(first, second, args.atol, not args.without_optimizer, advance))
-    if rows := [list(row) for row in found if row[1]]:
-        print(f"{table(rows, right=0)}\n{len(rows):,} of {counted(len(found), 'tensor')} differ")
-    else:
+    if not (differing := [difference for difference in found if difference.how]):
         print(f"no difference{f' above {args.atol:g}' * bool(args.atol)} in {counted(len(found), 'tensor')}")
-    return 1 if rows else 0
+        return 0
+    largest = max(difference.largest for difference in differing)
+    print(table([[difference.name, difference.how] for difference in differing], right=0))
+    print(f"{len(differing):,} of {counted(len(found), 'tensor')} differ{f', by up to {largest:.3g}' * bool(largest)}")
+    if bool(first.state) != bool(second.state) and not args.without_optimizer:
+        print("only one has optimizer state; --without-optimizer leaves that out")
+    return 1

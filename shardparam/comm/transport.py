@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import os
 import pickle
+import site
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -17,15 +18,20 @@ from shardparam.comm.lanes import Job, Lane, Purpose, Span, Work
 from shardparam.comm.mail import Mail
 
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
+_NOT_THE_USERS = (_PACKAGE, contextlib.__file__)
+_LIBRARIES = ("<frozen ", os.path.dirname(contextlib.__file__), *site.getsitepackages())
 
 
 def user_line(frame: FrameType | None = None) -> str:
-    """The innermost line of a stack that is not shardparam's."""
-    frame = frame or inspect.currentframe()
-    assert frame
-    while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):
+    """The innermost line of a stack that is not shardparam's, nor, if there is a choice, an installed library's."""
+    frame, in_a_library = frame or inspect.currentframe(), ""
+    while frame:
+        if not (file := frame.f_code.co_filename).startswith(_NOT_THE_USERS):
+            if not file.startswith(_LIBRARIES):
+                return f"{file}:{frame.f_lineno}"
+            in_a_library = in_a_library or f"{file}:{frame.f_lineno}"
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return in_a_library or "its exit"
 
 
 def report_seconds() -> float:

@@ -8,6 +8,7 @@ blocks, has a sum for each such *turn*.
 import functools
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,6 @@ from shardparam.comm.communicator import Communicator
 from shardparam.comm.exchange import Exchange, Sum
 from shardparam.comm.group import Details, Group
 from shardparam.comm.plan import Plan
-from shardparam.comm.views import spread
 from shardparam.gradients import values
 from shardparam.gradients.block_means import by_shares, cut_rows
 from shardparam.gradients.buckets import Weighing
@@ -26,9 +26,7 @@ from shardparam.gradients.gradient import Gradient, another_optimizers
 from shardparam.gradients.rows import add_up, everyones_rows, refuse_strays
 from shardparam.gradients.sparse import SelectedRows
 from shardparam.gradients.stages import Stages, either
-from shardparam.gradients.values import Value
 from shardparam.kernels.table import Expected, Table
-from shardparam.layout.boxes import piece_of
 from shardparam.layout.placement import piece_edges
 from shardparam.slices.slice import Slice
 
@@ -52,8 +50,15 @@ class _Offers(NamedTuple):
 
 
 def _add_in_place(total: np.ndarray, term: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return np.add(total, term, out=total)
+    return np.add(total, term, total)
+
+
+def _new_folds() -> dict[int, tree.Fold[np.ndarray]]:
+    return defaultdict(functools.partial(tree.Fold, _add_in_place))
+
+
+def _one_of_each_placement(slices: Iterable[Slice]) -> list[Slice]:
+    return list({id(slice.placement): slice for slice in reversed(list(slices))}.values())
 
 
 def _refusal(gradients: list[Gradient]) -> Exception | None:
@@ -89,7 +94,7 @@ class ExactSums:
         self._passes, self._turns = 0, Counter[Gradient]()
         self._scale = 0.0  # a power of two that keeps the weighted terms in range, from the first weight
         self._weights: list[float] = []  # of all the micro-batches of `over`
-        self._dense: dict[Gradient, dict[int, tree.Fold[np.ndarray]]] = defaultdict(dict)
+        self._dense: dict[Gradient, dict[int, tree.Fold[np.ndarray]]] = defaultdict(_new_folds)
         self._sparse: dict[Gradient, dict[int, list[tuple[SelectedRows, np.ndarray]]]] = defaultdict(dict)
         self._plan = functools.cache(functools.partial(Plan, over))
 
@@ -152,7 +157,8 @@ class ExactSums:
         slices = [gradient.slice for gradient in made]
         dense = frozenset(i for i, term in enumerate(terms) if isinstance(term, np.ndarray))
         sparse = frozenset(i for i, term in enumerate(terms) if isinstance(term, SelectedRows))
-        fault = fault or next(filter(None, (self._misfit(slices[i]) for i in sorted(dense | sparse))), None)
+        kinds = _one_of_each_placement(slices[i] for i in sorted(dense | sparse))
+        fault = fault or next(filter(None, map(self._misfit, kinds)), None)
         self._given.update(keys[i][0] for i in dense | sparse)
         mine = _Offers(dense, sparse, (weight,), goes_on, fault)
         found: _Offers = self._world.agree(call, mine, _Offers.combine, details)
@@ -184,6 +190,7 @@ class ExactSums:
             return slice.placement.share_edges(self._world.rank)
         return piece_edges((math.prod(slice.shape),), 0, self._over.size)
 
+    @np.errstate(all="ignore")
     def _add_dense(
         self, dtype: np.dtype, weights: np.ndarray, keys: tuple[tuple[Gradient, int], ...],
         arrays: tuple[np.ndarray, ...], edges: tuple[tuple[int, ...], ...],
@@ -196,7 +203,7 @@ class ExactSums:
             if weights[senders].any():  # else its zeros will do
                 Exchange(plan, Sum(table.at, out, plan.nowhere, weights, 1.0, senders)).finish()
             for (gradient, turn), share in zip(keys, shares):
-                self._dense[gradient].setdefault(turn, tree.Fold(_add_in_place)).push(node.start, share)
+                self._dense[gradient][turn].push(node.start, share)
 
     def publish(self) -> None:
         """Collective over the world: take part in the other ranks' passes, and make the means the gradients."""
@@ -206,31 +213,37 @@ class ExactSums:
             self._publish()
 
     def _publish(self) -> None:
-        over, totals = self._over, self._world.collect("the end of an exact loop", math.fsum(self._weights))
+        totals = self._world.collect("the end of an exact loop", math.fsum(self._weights))
         stages = Stages([gradient.slice for gradient in self._gradients])
         mine = stages.presence([g in self._given for g in self._gradients], 1) if any(self._weights) else {}
         stages.check(self._world.agree("the end of an exact loop", mine, either))
-        means: dict[Gradient, Value] = {}
-        shares, pieces = [], list[list[np.ndarray]]([] for _ in range(over.size))
-        for gradient in self._gradients:
-            if gradient in self._dense:
-                slice, (others, divisor) = gradient.slice, self._across(gradient.slice, totals)
-                folds = self._dense.pop(gradient)
-                total = functools.reduce(_add_in_place, (folds[turn].total() for turn in sorted(folds)))
-                total = others.all_reduce(total) if others.size > 1 else total
-                with np.errstate(all="ignore"):  # adding 0 gives every zero the same sign
-                    share = (total / total.dtype.type(divisor) + 0).astype(slice.dtype, copy=False)
-                if _PASS in folds and over.size > 1:
-                    means[gradient] = whole = np.empty(slice.shape, slice.dtype)
-                    shares.append(share)
-                    for rank, its in enumerate(pieces):
-                        its.append(piece_of(whole.reshape(-1), 0, over.size, rank))
-                else:
-                    means[gradient] = share.reshape(slice.shape)
-        spread(over, shares, pieces)
+        means = self._dense_means(totals)
         for gradient in self._gradients:
             rows = self._sparse_mean(gradient, totals) if gradient in self._sparse else None
             gradient.take_reduced(values.added(gradient.slice, means.get(gradient), rows))
+
+    @np.errstate(all="ignore")
+    def _dense_means(self, totals: list[float]) -> dict[Gradient, np.ndarray]:
+        kinds = _one_of_each_placement(gradient.slice for gradient in self._dense)
+        across = {id(slice.placement): self._across(slice, totals) for slice in kinds}
+        means, to_distribute = {}, defaultdict(list)
+        for gradient in filter(self._dense.__contains__, self._gradients):
+            slice, folds = gradient.slice, self._dense.pop(gradient)
+            others, divisor = across[id(slice.placement)]
+            total = functools.reduce(_add_in_place, [folds[turn].total() for turn in sorted(folds)])
+            total = others.all_reduce(total) if others.size > 1 else total
+            means[gradient] = mean = np.empty(slice.shape, slice.dtype)
+            share = mean.reshape(-1)
+            if _PASS in folds and self._over.size > 1:
+                edges = self._edges(slice)
+                share = share[edges[self._over.rank] : edges[self._over.rank + 1]]
+                to_distribute[slice.dtype].append((mean, edges))
+            total /= total.dtype.type(divisor)
+            np.add(total, 0, share, dtype=total.dtype, casting="unsafe")  # adding 0 gives every zero the same sign
+        for dtype, members in to_distribute.items():
+            table = Table.of([mean for mean, _ in members], written=True)
+            Exchange(self._plan(dtype, tuple(edges for _, edges in members)), distribute=table.at).finish()
+        return means
 
     def _across(self, slice: Slice, totals: list[float]) -> tuple[Communicator, float]:
         """The replicas that have this rank's place in another `over`, as along a tensor axis, and the divisor."""

@@ -131,6 +131,7 @@ def _share_edges(placement: Placement, rank: int) -> tuple[int, ...]:
     return (0, *itertools.accumulate(math.prod(shares.slice_shape(replica)) for replica in replicas))
 
 
+@functools.lru_cache(maxsize=1024)
 def piece_edges(shape: Shape, dim: int, pieces: int) -> tuple[int, ...]:
     """Where an array's pieces along `dim` start if they are laid end to end, and where the last stops."""
     rest = math.prod(shape[:dim] + shape[dim + 1 :])

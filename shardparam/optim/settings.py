@@ -60,7 +60,7 @@ class SettingsTable:
         rates, *policies, _ = zip(*settings) if settings else [()] * len(Settings._fields)
         self.rows[:, c.RATE] = rates
         if before is None or defaults.decays is not before.decays:
-            self._decays = np.array([not defaults.decays or bool(defaults.decays(p.name)) for p in self._parameters])
+            self._decays = np.array([not defaults.decays or _decays(defaults.decays, p.name) for p in self._parameters])
         if policies != self._policies:
             regularizers, need_clip, clips = policies
             self._own = Choice.of(regularizers), Choice.of([needed and clip for needed, clip in zip(need_clip, clips)])
@@ -79,6 +79,14 @@ class SettingsTable:
         self.rows[:, c.LOW] = self.clips.column(lambda k: k.min if isinstance(k, ClipGradByValue) else -np.inf)
         self.rows[:, c.HIGH] = self.clips.column(lambda k: k.max if isinstance(k, ClipGradByValue) else np.inf)
         self.rows[:, c.DECAY] = self._decays * defaults.decay
+
+
+def _decays(function: Callable[[str], bool], name: str) -> bool:
+    try:
+        return bool(function(name))
+    except Exception as error:
+        error.add_note(f"apply_decay_param_fun was given {name!r}: it takes a parameter's name, not the parameter")
+        raise
 
 
 def _describer(keys: list[str], rows: np.ndarray, clips: Choice) -> Callable[[], Iterator[str]]:

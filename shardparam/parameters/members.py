@@ -32,14 +32,23 @@ def _by_key(variables: list[Variable]) -> dict[str, Variable]:
     return index
 
 
+def not_a_parameter(value: Any, expected: str, advice: str) -> WrongTypeError:
+    """The error, which has other advice for PyTorch's habits."""
+    kind = type(value).__name__
+    if theirs := [cls.__name__ for cls in type(value).__mro__ if cls.__module__.startswith("torch.")]:
+        kind, advice = f"PyTorch's {theirs[0]}", "pass what sp.from_torch(module) returns, or an optimizer's params"
+    elif isinstance(value, dict) and "params" in value:
+        advice = "for groups, use sp.optim.Combined, or AdamW's apply_decay_param_fun"
+    return WrongTypeError(f"{expected}, not {kind}; {advice}")
+
+
 class Members:
     def __init__(self, items: Iterable[Any]) -> None:
         self.changes = Changes()
         self.variables: list[Variable] = list({id(item): item for item in items}.values())
         for item in self.variables:
             if not isinstance(item, Variable):
-                hint = "sp.from_torch(module)" if type(item).__module__.startswith("torch") else "sp.Parameter(...)"
-                raise WrongTypeError(f"a ParameterTuple holds parameters, not {type(item).__name__}; use {hint}")
+                raise not_a_parameter(item, "a ParameterTuple holds parameters", "use sp.Parameter(...)")
             if not item.persistable:
                 raise WrongTypeError(f"{item.name!r} cannot be in a ParameterTuple; make it with persistable=True")
         self.parameters = [item for item in self.variables if isinstance(item, Parameter)]

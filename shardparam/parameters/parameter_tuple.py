@@ -9,7 +9,7 @@ from typing import Any, Self
 from shardparam.base.errors import WrongTypeError, check_flag, check_number
 from shardparam.gradients.accumulation import busy_with, samples_of
 from shardparam.parameters import replicas
-from shardparam.parameters.members import Members
+from shardparam.parameters.members import Members, not_a_parameter
 from shardparam.parameters.names import check_prefix
 from shardparam.parameters.summary import Summary, summarize
 from shardparam.parameters.variable import Variable
@@ -30,10 +30,8 @@ class ParameterTuple(tuple[Any, ...]):
 
     def __new__(cls, iterable: Iterable[Any] = ()) -> Self:
         if isinstance(iterable, str | Mapping) or not isinstance(iterable, Iterable):
-            raise WrongTypeError(
-                f"expected a list of parameters, not {type(iterable).__name__}; "
-                "put a single one in a list, and pass an optimizer's params or a dict's values()"
-            )
+            advice = "put a single one in a list, and pass an optimizer's params or a dict's values()"
+            raise not_a_parameter(iterable, "expected a list of parameters", advice)
         self = super().__new__(cls, iterable)
         self.members = Members(self)
         return self

@@ -135,3 +135,27 @@ def test_memory_that_pytorch_has_freed_is_never_touched():
     assert (model.running_var == 2).all()
     with pytest.raises(RuntimeError, match="moved 'weight'"):
         params["weight"].data.sum()
+
+
+def test_pytorchs_habits_are_told_what_to_pass(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    params = sp.from_torch(model, shard="dp")
+    for call in lambda: sp.optim.AdamW(model.parameters()), lambda: sp.save(tmp_path / "c", model):
+        with pytest.raises(TypeError, match=r"not PyTorch's (Parameter|Linear); pass what sp.from_torch"):
+            call()
+    with pytest.raises(TypeError, match="Combined"):
+        sp.optim.AdamW([{"params": params}])
+    with pytest.raises(AttributeError, match="takes a parameter's name"):
+        sp.optim.AdamW(params, apply_decay_param_fun=lambda p: p.ndim > 1).step()
+
+
+def test_a_disagreement_names_the_users_line_and_not_pytorchs():
+    def run():
+        sp.from_torch(model := torch.nn.Linear(2, 2), shard="dp")
+        if sp.world().rank:
+            model(torch.ones(2))
+        sp.world().barrier()
+
+    with pytest.raises(sp.CollectiveError, match="test_from_torch") as caught:
+        sp.simulate(run, ranks=2)
+    assert "module.py" not in str(caught.value)

@@ -123,7 +123,7 @@ def test_diff_compares_names_shapes_and_values(saved, run, tmp_path):
         "large  1 of 1 values differ, by up to 1\n"
         "odd    2 of 5 values differ, by up to inf (float64 against float32)\n"
         "shape  shape (2,) against (2, 1)\n"
-        "3 of 3 tensors differ\n",
+        "3 of 3 tensors differ, by up to inf\n",
     )
 
 

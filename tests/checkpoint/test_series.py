@@ -250,3 +250,26 @@ def test_a_job_that_is_told_to_stop_on_one_rank_resumes_as_if_unbroken(tmp_path)
     unbroken = jobs.passes([*train[:-3], "--steps", stopped + 20])
     assert f"resumed at step {stopped}" in resumed
     assert re.findall("digest.*", resumed) == re.findall("digest.*", unbroken) != []
+
+
+def test_a_runs_folder_and_one_of_its_checkpoints_are_not_taken_for_each_other(tmp_path):
+    opt, runs = trainer(), sp.Checkpoints(tmp_path)
+    for step in 9, 10:
+        runs.save(step, opt.params, opt)
+    inside = sp.Checkpoints(runs.latest())
+    for call in lambda: inside.resume(opt.params, opt), lambda: inside.save(11, opt.params), inside.latest:
+        with pytest.raises(sp.CheckpointError, match="is one checkpoint"):
+            call()
+    for call in lambda: sp.load(tmp_path, opt.params), lambda: sp.checkpoint_exists(tmp_path):
+        with pytest.raises(sp.CheckpointError, match=r"give one, such as .*step-00000010"):
+            call()
+    assert runs.resume(opt.params, opt) == 10
+
+
+def test_a_background_save_reuses_the_last_ones_memory_and_none_of_its_values(tmp_path):
+    w = sp.Parameter(noise(0, (3_000_000,)), "w")
+    sp.save(tmp_path / "a", [w], wait=False).wait()
+    w.data[:] = noise(1, w.shape)
+    assert peak_memory(lambda: sp.save(tmp_path / "b", [w], wait=False).wait())[0] < w.data.nbytes / 2
+    sp.load(tmp_path / "b", [back := sp.Parameter(np.zeros_like(w.data), "w")])
+    same_bits(back.data, w.data)

@@ -193,7 +193,7 @@ def traffic(hosts, ranks_per_host):
         optimizer.step()
         return sent() - before
 
-    gradient, hosts, each = np.ones((512, 512), np.float32), int(hosts), int(ranks_per_host)
+    gradient, hosts, each = np.ones((1024, 256), np.float32), int(hosts), int(ranks_per_host)
     by_rank = np.array(sp.simulate(step, ranks=hosts * each, ranks_per_host=each))
     print(json.dumps((by_rank.reshape(hosts, each, 3).sum(axis=1).max(axis=0) / [1, 1, 4 * gradient.nbytes]).tolist()))
 

@@ -30,7 +30,7 @@ for _rate in (1, 2.5):
     case(
         f"replicated transformer, {_where}",
         _suite,
-        {"DDP": 1} if _has_target else {},
+        {"DDP": 1, "DDP, 5 MB buckets": 1} if _has_target else {},
         cases_training.whole_step,
         512,
         size=TRANSFORMER,

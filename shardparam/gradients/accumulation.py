@@ -16,14 +16,14 @@ from shardparam.base.errors import WrongTypeError, check_flag, check_number
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.group import Details
 from shardparam.comm.transport import Setting
-from shardparam.gradients.gradient import Gradient, Mark, Parts, another_optimizers, two_axes
+from shardparam.gradients.gradient import Gradient, another_optimizers
 from shardparam.gradients.luck import Luck
 from shardparam.gradients.samples import Samples, check_weight
 
 if TYPE_CHECKING:
     from shardparam.gradients.early import EarlySums, Forecast, Order
     from shardparam.gradients.exact import ExactSums
-    from shardparam.gradients.means import Means
+    from shardparam.gradients.pass_means import PassMeans
 
 Batch = TypeVar("Batch")
 _END: Any = object()
@@ -90,10 +90,9 @@ class Accumulator:
         self._kinds = kinds
         self._world, self._home, self._stage = world, world.transport.home, _Stage.IDLE
         self.gradients, self._listed = dict.fromkeys(gradients), gradients
-        self._means: tuple[Means, Means] | None = None  # of the local and scattered parts, once a loop needs them
+        self._means: PassMeans | None = None  # once a loop needs them
         self.pass_weight = 0.0
         self._weights: list[float] = []
-        self._axes: dict[int, int | None] = {}  # of the scattered parts
         self._edits: list[int] = []  # of the gradients, at the end of the loop
         self._fault: Exception | None = None
         self._loop: object = None
@@ -189,7 +188,7 @@ class Accumulator:
                 self._leave_setting()
 
     def _preview(self, i: int, term: np.ndarray) -> np.ndarray:
-        return self._means[0].preview(i, term, self.pass_weight) if self._means else term.copy()
+        return self._means.local.preview(i, term, self.pass_weight) if self._means else term.copy()
 
     def _check_still(self, loop: object) -> None:
         if self._loop is not loop:
@@ -202,42 +201,17 @@ class Accumulator:
         self._world.transport.setting = None
 
     def _collect(self) -> None:
-        """Move a pass's gradients into the means."""
-        from shardparam.gradients.means import Means
+        from shardparam.gradients.pass_means import PassMeans
 
-        slices = [gradient.slice for gradient in self._listed]
-        local, scattered = self._means = self._means or (Means(slices), Means(slices))
-        terms: dict[int, Any] = dict(enumerate([gradient.offer() for gradient in self._listed]))
-        blocks = {}
-        for i, parts in [item for item in terms.items() if type(item[1]) is not np.ndarray]:
-            del terms[i]
-            if isinstance(parts, Parts) and parts.local is not None:
-                terms[i] = parts.local
-            if isinstance(parts, Parts) and parts.scattered is not None and parts.mark:
-                blocks[i] = parts.scattered, parts.mark.samples or 0.0
-                if self._axes.setdefault(i, parts.mark.axis) != parts.mark.axis:
-                    self.spoil(two_axes(slices[i]))
-        local.add(list(terms), list(terms.values()), np.full(len(terms), self.pass_weight))
-        if blocks:
-            scattered.add(
-                list(blocks), [term for term, _ in blocks.values()], np.array([n for _, n in blocks.values()])
-            )
-        for gradient in self._listed:
-            gradient.clear()
-
-    def _publish(self, local: "Means", scattered: "Means") -> None:
-        """Make the means the gradients."""
-        own, blocks = local.results(sum(self._weights)), scattered.results()
-        for i, (mean, samples) in blocks.items():
-            self._listed[i].take_mean(own.pop(i, (None, 0))[0], mean, Mark(self._axes[i], frozenset(), samples))
-        for i, (mean, _) in own.items():
-            self._listed[i].take_mean(mean, None, None)
+        self._means = self._means or PassMeans(self._listed)
+        if fault := self._means.collect(self.pass_weight):
+            self.spoil(fault)
 
     def _finish(self, foreign: list[tuple["Accumulator", Gradient, int]]) -> None:
         if self.exact:
             self.exact.publish()
         elif self._means:
-            self._publish(*self._means)
+            self._means.publish(sum(self._weights))
         if self.early:
             self.early.finish(sum(self._weights))
             self._seen = list(self.early.seen)
@@ -300,8 +274,8 @@ class Accumulator:
             if self.early:
                 self.early.abandon()
             self._fault = self.exact = self.early = None
-            for means in self._means or ():
-                means.clear()
-            self._stage, self._loop, self._weights, self._axes = _Stage.IDLE, None, [], {}
+            if self._means:
+                self._means.clear()
+            self._stage, self._loop, self._weights = _Stage.IDLE, None, []
             self._leave_setting()
             _BUSY[self._home].discard(self)

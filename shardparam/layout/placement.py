@@ -88,7 +88,9 @@ class Placement(NamedTuple):
         grid = self.grid
         for dim, axes in enumerate(grid.axes_by_dim):
             if axis in axes[:-1]:
-                raise ValueError('of two axes that cut one dim, only the last can be; write it last, as in ("tp", "dp")')
+                raise ValueError(
+                    'of two axes that cut one dim, only the last can be; write it last, as in ("tp", "dp")'
+                )
             if axis in axes and (axis in self.routed_axes or (grid.part and grid.part[axis])):
                 raise ValueError("it is routed along that axis, or lies on only a part of it")
             if axis in axes:

@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import Iterator
 
 from shardparam.base.dtypes import read_only
+from shardparam.gradients.array_gradient import ArrayGradient
 from shardparam.gradients.fetching import Fetcher
 from shardparam.gradients.gathering import Gathering
-from shardparam.gradients.gradient import ArrayGradient, Mark
+from shardparam.gradients.gradient import Mark
 from shardparam.gradients.samples import check_weight
 from shardparam.parameters.members import Members
 from shardparam.parameters.parameter import Parameter

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Self
 
 from shardparam.base.dtypes import float32
 from shardparam.base.errors import WrongTypeError, check_flag, check_number
-from shardparam.gradients.gradient import ArrayGradient, Gradient
+from shardparam.gradients.array_gradient import ArrayGradient
+from shardparam.gradients.gradient import Gradient
 from shardparam.layout.layout import Layout
 from shardparam.layout.placement import Placement
 from shardparam.parameters.names import check_name

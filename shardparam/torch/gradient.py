@@ -8,8 +8,9 @@ import torch
 
 from shardparam.comm.lanes import Job
 from shardparam.gradients import values
+from shardparam.gradients.array_gradient import ArrayGradient
 from shardparam.gradients.buffers import Buffer
-from shardparam.gradients.gradient import ArrayGradient, Gradient, Mark, Parts
+from shardparam.gradients.gradient import Gradient, Mark, Parts
 from shardparam.gradients.sparse import SelectedRows
 from shardparam.gradients.values import Value
 from shardparam.slices.slice import Slice

@@ -40,10 +40,12 @@ class Fold(Generic[Term]):
 
 def fold(terms: Sequence[Term], add: Callable[[Term, Term], Term]) -> Term:
     """The sum of terms that are numbered from 0."""
-    if len(terms) < 3:
+    if len(terms) < 4:  # the tree then runs from left to right, and small collectives save its bookkeeping
         return functools.reduce(add, terms)
-    half = 1 << (len(terms) - 1).bit_length() - 1
-    return add(fold(terms[:half], add), fold(terms[half:], add))
+    total = Fold(add)
+    for number, term in enumerate(terms):
+        total.push(number, term)
+    return total.total()
 
 
 def merges(numbers: Sequence[int]) -> list[int]:

@@ -185,11 +185,12 @@ class Parameter(Variable):
     @layerwise_parallel.setter
     def layerwise_parallel(self, flag: bool) -> None:
         if check_flag(flag, f"layerwise_parallel of {self.name!r}") != self.layerwise_parallel:
-            self._check_named_axes(placement := self.slice.placement._replace(layerwise=bool(flag)))
-            self._relate_copies(placement)
+            self._relate_copies(layerwise=bool(flag))
             self.slice.synced = self.slice.compared = False
 
-    def _relate_copies(self, placement: Placement) -> None:
+    def _relate_copies(self, **change: Any) -> None:
+        placement = self.slice.placement._replace(**change)
+        self._check_named_axes(placement)
         self.slice.check_use(Use.READ, "change")
         self.slice.place(placement, self.slice.array)
 
@@ -210,9 +211,7 @@ class Parameter(Variable):
 
     @partial_grad.setter
     def partial_grad(self, axes: Any) -> None:
-        placement = self.slice.placement._replace(partial=_check_axes(axes, f"partial_grad of {self.name!r}"))
-        self._check_named_axes(placement)
-        self._relate_copies(placement)
+        self._relate_copies(partial=_check_axes(axes, f"partial_grad of {self.name!r}"))
 
     @property
     def routed(self) -> tuple[str, ...]:
@@ -221,9 +220,7 @@ class Parameter(Variable):
 
     @routed.setter
     def routed(self, axes: Any) -> None:
-        placement = self.slice.placement._replace(routed=_check_axes(axes, f"routed of {self.name!r}"))
-        self._check_named_axes(placement)
-        self._relate_copies(placement)
+        self._relate_copies(routed=_check_axes(axes, f"routed of {self.name!r}"))
 
     def _check_named_axes(self, placement: Placement) -> None:
         layout = placement.layout

@@ -33,7 +33,7 @@ from shardparam.runtime.stop_signal import StopSignal
 from shardparam.runtime.world import prepare_rank as _prepare_rank
 from shardparam.runtime.world import use_communicator, world
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CheckpointError",

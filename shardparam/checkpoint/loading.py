@@ -214,7 +214,7 @@ def _mapping(members: Members, stored_name: Any) -> dict[str, str]:
         raise WrongTypeError(
             f"stored_name is a function from a parameter's name to the stored one, not {stored_name!r}"
         )
-    tied = (name for slice in members.slices if slice.link for name in slice.link.other_names(slice))
+    tied = (name for slice in members.slices if slice.link for name in slice.link.names.other_names(slice))
     mapping = {name: stored_name(name) for name in (*members.by_key, *tied)}
     for name, stored in mapping.items():
         if not isinstance(stored, str):

@@ -6,8 +6,9 @@ from shardparam.base.errors import CheckpointError
 from shardparam.checkpoint.catalog import Catalog, Tensor
 from shardparam.checkpoint.comparing import Values, gap
 from shardparam.parameters.members import Members
-from shardparam.slices.link import Link, without_wrappers
+from shardparam.slices.link import Link
 from shardparam.slices.slice import Slice
+from shardparam.slices.stored_names import without_wrappers
 
 _OF_ACTIVATIONS = ("input_scale", "output_scale", "k_scale", "v_scale")  # a quantizer's, which floats do not need
 
@@ -35,13 +36,13 @@ class Names:
     def _look_up(self, head: str, name: str, link: Link | None) -> Tensor | None:
         if found := self._catalog.tensors.get(head + name):
             return found
-        names = [plain := without_wrappers(name), *(link.spellings(plain) if link else ())]
+        names = [plain := without_wrappers(name), *(link.names.spellings(plain) if link else ())]
         return next(filter(None, (self._by_plain_name.get(head + other) for other in names)), None)
 
     def find(self, stored: str, slice: Slice, is_state: bool = False) -> Tensor | None:
         """The tensor that is stored under a name, or under any other that the slice, or the state's owner, has."""
         (head, name), link = split_state_name(stored) if is_state else ("", stored), slice.link
-        ties = [self.stored(other, False) for other in link.other_names(slice)] if link and not is_state else []
+        ties = [self.stored(other, False) for other in link.names.other_names(slice)] if link and not is_state else []
         found = [tensor for name in (name, *ties) if (tensor := self._look_up(head, name, link))]
         if not found:
             return None
@@ -63,7 +64,7 @@ class Names:
         for name in sorted(surplus):
             if name.rpartition(".")[2] in _OF_ACTIVATIONS:
                 continue
-            reasons = [link.contradiction(without_wrappers(name)) for link in whole]
+            reasons = [link.names.contradiction(without_wrappers(name)) for link in whole]
             if reason := next(filter(None, reasons), None):
                 raise CheckpointError(
                     f"{self._catalog.path} holds {name!r}, but {reason}, so it is of another architecture; "

@@ -16,7 +16,7 @@ from shardparam.checkpoint.catalog import open_catalog
 from shardparam.checkpoint.comparing import differences
 from shardparam.checkpoint.pinning import as_path, file_errors
 from shardparam.checkpoint.verifying import damage_in
-from shardparam.slices.link import WRAPPERS
+from shardparam.slices.stored_names import WRAPPERS
 
 
 @contextlib.contextmanager

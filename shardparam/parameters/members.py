@@ -102,7 +102,7 @@ class Members:
 
     def _by_other_name(self) -> dict[str, Variable]:
         linked = ((v, slice, slice.link) for v, slice in zip(self.variables, self.slices) if slice.link)
-        return {name: v for v, slice, link in linked for name in link.other_names(slice)}
+        return {name: v for v, slice, link in linked for name in link.names.other_names(slice)}
 
     def with_links(self, samples: Samples) -> Samples:
         """`samples`, with the links' reason why the ranks' weights must be equal."""

@@ -1,23 +1,17 @@
 """`Link`: what ties slices to the tensors of another library, which uses the same values."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
-# The submodules that `torch.compile` and activation checkpointing put around a model's own.
-WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
-_IN_A_NAME = re.compile(rf"({'|'.join(WRAPPERS)})\.")
-
-
-def without_wrappers(name: str) -> str:
-    return _IN_A_NAME.sub("", name)
+from shardparam.slices.stored_names import StoredNames
 
 
 class Link(ABC):
     """One serves all of a model's slices, which it is given as `Any` since they refer to it."""
 
     slices: list[Any]
+    names: StoredNames
     unweighted: str = ""  # why the gradients made since the last step have counted all ranks alike, if they have
 
     @abstractmethod
@@ -43,18 +37,6 @@ class Link(ABC):
     @abstractmethod
     def depends_on_batches(self) -> str | None:
         """What in the model keeps statistics of the batches that a rank sees, if anything does."""
-
-    @abstractmethod
-    def other_names(self, slice: Any) -> list[str]:
-        """The other names of a tied weight."""
-
-    @abstractmethod
-    def spellings(self, name: str) -> list[str]:
-        """The other names under which the library would find a weight in a file."""
-
-    @abstractmethod
-    def contradiction(self, stored_name: str) -> str | None:
-        """How a stored name that the model lacks shows another architecture, if it does."""
 
 
 def note_written(slices: Iterable[Any]) -> None:

@@ -4,7 +4,7 @@ Importing it imports PyTorch, so `import shardparam` leaves that to the first us
 """
 
 from shardparam.torch.collectives import all_gather, all_reduce, all_to_all, exchange, fan_out, reduce_scatter, split
-from shardparam.torch.recording import lazy
+from shardparam.torch.construction.recording import lazy
 from shardparam.torch.torch_rule import optimizer
 from shardparam.torch.whole import gathered
 

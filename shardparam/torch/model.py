@@ -17,17 +17,17 @@ from shardparam.runtime.mesh import Mesh
 from shardparam.runtime.world import world
 from shardparam.torch.arrays import numpy_dtype
 from shardparam.torch.batch_norm import SyncForward
+from shardparam.torch.construction.storage import pending_of
 from shardparam.torch.gradient import ScatteredGradient, TorchGradient
 from shardparam.torch.guards import Guard, find_guard, set_own_grad
 from shardparam.torch.internals import ignoring_subclasses
 from shardparam.torch.inventory import Entry, Kind, refuse_overlaps, take_inventory
-from shardparam.torch.lazy_storage import pending_of
 from shardparam.torch.module_link import ModuleLink, Tie
-from shardparam.torch.plan import COLUMN, PARTIAL, Planned, read_plan
-from shardparam.torch.sharding import Sharding
-from shardparam.torch.tensor_parallel import TensorParallel, split_weights
-from shardparam.torch.unit import Unit
-from shardparam.torch.units import choose_units, owners_of_weights
+from shardparam.torch.sharding.division import choose_units, owners_of_weights
+from shardparam.torch.sharding.hooks import Sharding
+from shardparam.torch.sharding.unit import Unit
+from shardparam.torch.tensor_parallel.linears import TensorParallel, split_weights
+from shardparam.torch.tensor_parallel.plan import COLUMN, PARTIAL, Planned, read_plan
 
 
 class _Borrowed(FromArray):

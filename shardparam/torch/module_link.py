@@ -1,6 +1,5 @@
 """`ModuleLink`: keeps a module and the slices of its `state_dict` from ever coming apart."""
 
-import re
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -9,16 +8,13 @@ import torch
 
 from shardparam.base.dtypes import as_array
 from shardparam.parameters.parameter_tuple import ParameterTuple
-from shardparam.slices.link import WRAPPERS, Link
+from shardparam.slices.link import Link
 from shardparam.slices.slice import Slice
 from shardparam.torch.arrays import to_torch
 from shardparam.torch.guards import find_guard
 from shardparam.torch.internals import ignoring_subclasses, registries
 from shardparam.torch.inventory import Entry, Kind, Structure, take_inventory
-
-_CONTAINERS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.ParameterList)
-_NOW_COMPUTED = ("rotary_emb.inv_freq", "position_ids")  # buffers that Hugging Face's models once stored
-_OLD_NAMES = [("LayerNorm.weight", "LayerNorm.gamma"), ("LayerNorm.bias", "LayerNorm.beta")]  # as BERT's files have
+from shardparam.torch.stored_names import ModuleNames
 
 
 class Tie:
@@ -36,6 +32,7 @@ class Tie:
 class ModuleLink(Link):
     def __init__(self, module: Any, ties: dict[Slice, Tie]) -> None:
         self.module, self.ties, self.slices = module, ties, list(ties)
+        self.names = ModuleNames(module, {slice: tie.entry.names[1:] for slice, tie in ties.items()})
         self.buffers: ParameterTuple | None = None  # those that each step makes equal
         self.sharding: Any = None
         self.is_whole = False  # inside `sp.torch.gathered`
@@ -152,52 +149,3 @@ class ModuleLink(Link):
             if module.training and is_running:
                 return f"{name or type(module).__name__!r} keeps or shares batch statistics"
         return None
-
-    def other_names(self, slice: Slice) -> list[str]:
-        return self.ties[slice].entry.names[1:]
-
-    @property
-    def _base_prefix(self) -> str:
-        """Under which a Hugging Face model with a head holds its base model. Either loads the other's files."""
-        prefix = getattr(_unwrapped(self.module), "base_model_prefix", None)
-        return f"{prefix}." if isinstance(prefix, str) and prefix else ""
-
-    def spellings(self, name: str) -> list[str]:
-        if not (prefix := self._base_prefix):
-            return []
-        names = [name, name.removeprefix(prefix) if name.startswith(prefix) else prefix + name]
-        return names + [name.removesuffix(new) + old for name in names for new, old in _OLD_NAMES if name.endswith(new)]
-
-    def contradiction(self, stored_name: str) -> str | None:
-        prefix, root = self._base_prefix, _unwrapped(self.module)
-        if any(re.search(p, stored_name) for p in getattr(root, "_keys_to_ignore_on_load_unexpected", None) or ()):
-            return None
-        children, first = registries(root)[2], stored_name.partition(".")[0]
-        if prefix and first not in children:
-            stored_name = prefix + stored_name if prefix[:-1] in children else stored_name.removeprefix(prefix)
-        *path, leaf = stored_name.split(".")
-        if stored_name.endswith(_NOW_COMPUTED):
-            return None
-        owner = _unwrapped(self.module)
-        for depth, part in enumerate([*path, leaf]):
-            rest = ".".join([*path, leaf][depth:])
-            if any(re.search(p, rest) for p in getattr(owner, "_keys_to_ignore_on_load_unexpected", None) or ()):
-                return None
-            where = repr(".".join(path[:depth])) if depth else "the module"
-            if part not in registries(owner)[2]:
-                if isinstance(owner, _CONTAINERS) and part.isdecimal():
-                    return f"{where} has only {len(owner)} members"
-                return f"{where} has no {leaf!r}" if depth and depth == len(path) and not _has(owner, leaf) else None
-            owner = _unwrapped(registries(owner)[2][part])
-        return None
-
-
-def _has(owner: Any, attribute: str) -> bool:
-    return getattr(owner, attribute, None) is not None
-
-
-def _unwrapped(module: Any) -> Any:
-    """Within the wrappers whose own names a `state_dict` or a load leaves out."""
-    while module is not None and (inner := registries(module)[2].keys() & WRAPPERS):
-        module = registries(module)[2][inner.pop()]
-    return module if module is not None else torch.nn.Identity()

@@ -7,12 +7,12 @@ import torch
 
 from shardparam.comm.communicator import Communicator
 from shardparam.init.streams import mix
-from shardparam.torch.agreement import Agreement
 from shardparam.torch.collectives import all_reduce, fan_out
 from shardparam.torch.guards import Guard
 from shardparam.torch.internals import is_in_backward
 from shardparam.torch.module_link import ModuleLink
-from shardparam.torch.plan import COLUMN, PARTIAL, Planned
+from shardparam.torch.tensor_parallel.agreement import Agreement
+from shardparam.torch.tensor_parallel.plan import COLUMN, PARTIAL, Planned
 
 
 def split_weights(planned: Planned) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardparam.base.errors import WrongTypeError
-from shardparam.slices.link import without_wrappers
+from shardparam.slices.stored_names import without_wrappers
 
 COLUMN, ROW, PARTIAL = "column", "row", "partial"
 _HUGGING_FACE = {"colwise": COLUMN, "rowwise": ROW, "replicated_with_grad_allreduce": PARTIAL}

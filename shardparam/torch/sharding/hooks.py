@@ -16,7 +16,7 @@ from shardparam.slices.slice import Slice
 from shardparam.torch.arrays import tensors_in, with_copies
 from shardparam.torch.internals import at_end_of_backward, base_of, is_in_backward
 from shardparam.torch.module_link import ModuleLink
-from shardparam.torch.unit import Unit
+from shardparam.torch.sharding.unit import Unit
 
 
 class _Call:

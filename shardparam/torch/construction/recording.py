@@ -15,9 +15,9 @@ from shardparam.base import ambient
 from shardparam.init.distributions import Law
 from shardparam.init.streams import mix
 from shardparam.torch.arrays import tensors_in
+from shardparam.torch.construction.recipes import Recorded
+from shardparam.torch.construction.storage import FLOATS, Pending, Storages, is_trackable, pending_of, untrack
 from shardparam.torch.guards import Guard, is_blind, name_of
-from shardparam.torch.lazy_storage import FLOATS, Pending, Storages, is_trackable, pending_of, untrack
-from shardparam.torch.lazy_values import Recorded
 
 NO_VALUES = "before it has values; pass the module to sp.from_torch, and then call init_data() or sp.load on the result"
 _FACTORIES: dict[str, Law | float] = {

@@ -10,8 +10,8 @@ from shardparam.base import pages
 from shardparam.init.initializer import Initializer, Site
 from shardparam.layout.boxes import chunks, whole
 from shardparam.torch.arrays import numpy_dtype, to_torch
+from shardparam.torch.construction.recipes import Recorded, Spool, Spooled
 from shardparam.torch.internals import ignoring_subclasses
-from shardparam.torch.lazy_values import Recorded, Spool, Spooled
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _RESIDENT_BYTES = 16 << 20  # beyond this, the tensors that were made whole longest ago go to the spool

@@ -1,0 +1,29 @@
+"""`StoredNames`: how a model of another library finds its tensors in a file."""
+
+import re
+from abc import ABC, abstractmethod
+from typing import Any
+
+# The submodules that `torch.compile` and activation checkpointing put around a model's own.
+WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+_IN_A_NAME = re.compile(rf"({'|'.join(WRAPPERS)})\.")
+
+
+def without_wrappers(name: str) -> str:
+    return _IN_A_NAME.sub("", name)
+
+
+class StoredNames(ABC):
+    """Says which stored names stand for a model's slices, and which ones show that the file is another model's."""
+
+    @abstractmethod
+    def other_names(self, slice: Any) -> list[str]:
+        """The other names of a tied weight."""
+
+    @abstractmethod
+    def spellings(self, name: str) -> list[str]:
+        """The other names under which the library would find a weight in a file."""
+
+    @abstractmethod
+    def contradiction(self, stored_name: str) -> str | None:
+        """How a stored name that the model lacks shows another architecture, if it does."""

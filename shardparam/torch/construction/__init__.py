@@ -1,0 +1,1 @@
+"""Lazy construction: a constructor is recorded, and each rank later makes only its slices."""

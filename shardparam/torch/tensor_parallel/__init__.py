@@ -1,0 +1,1 @@
+"""Tensor parallelism: Linears that are split by column or by row."""

@@ -14,7 +14,9 @@
 set -euo pipefail
 [ $# -ge 1 ] || { echo "usage: sbatch $0 script.py [args]" >&2; exit 2; }
 python=${PYTHON:-python}
-export OMP_NUM_THREADS="${OMP_NUM_THREADS:-${SLURM_CPUS_PER_TASK:-1}}"
+if [ -z "${OMP_NUM_THREADS:-}" ]; then  # SHARDPARAM_CHOSEN tells this count from one that you have set
+    export OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1} SHARDPARAM_CHOSEN=OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1}
+fi
 
 if [ -z "${MPI_TYPE:-}" ]; then  # `srun --mpi=list` shows the choices
     vendor=$(MPI4PY_RC_INITIALIZE=0 "$python" -c 'from mpi4py import MPI; print(MPI.get_vendor()[0])')

@@ -1,21 +1,18 @@
-"""The cores that this process may use, and a pool that spreads a kernel over them."""
+"""How many threads a rank computes with, and a pool that spreads a kernel over them."""
 
 import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Callable
+import sys
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from shardparam.base.environment import cores, has_user_set_threads
 
 OWN_PREFIX = "shardparam:"  # of the names of the threads that this package starts for itself
 _allowed: int | None = None
-
-
-def cores() -> frozenset[int]:
-    """The cores on which this process is allowed to run."""
-    if hasattr(os, "sched_getaffinity"):
-        return frozenset(os.sched_getaffinity(0))
-    return frozenset(range(os.cpu_count() or 1))
 
 
 def divide_cores(ranks: int) -> None:
@@ -29,6 +26,70 @@ def count() -> int:
     allowed = _allowed or len(cores())
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(allowed, int(asked))) if asked.isdigit() else allowed
+
+
+@functools.lru_cache(maxsize=1)
+def _blas_libraries(modules: int) -> Any:
+    """Finding them takes milliseconds, so it is repeated only when the number of imported modules has changed."""
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+def _set_blas_threads(library: Any, threads: int) -> None:
+    """Newer threadpoolctl heeds only the thread that first set OpenBLAS's count, and simulated ranks take turns."""
+    release = getattr(library, "clear_controlling_thread", lambda force: None)
+    release(force=True)
+    library.set_num_threads(threads)
+    release(force=True)
+
+
+class _OneThread:
+    """Limits BLAS and PyTorch to one thread while a caller is inside. Simulated ranks enter and leave in any order."""
+
+    def __init__(self) -> None:
+        self._lock, self._callers = threading.RLock(), 0
+        # The counts before the first caller came.
+        self._blas_threads: dict[Any, int] = {}
+        self._torch_threads: int | None = None
+
+    def __enter__(self) -> None:
+        torch = sys.modules.get("torch")
+        with self._lock:
+            if torch and self._torch_threads is None:
+                self._torch_threads = torch.get_num_threads()
+            if not self._callers:
+                self._blas_threads = {library: library.num_threads for library in _blas_libraries(len(sys.modules))}
+            self._callers += 1
+            # Every caller sets them, since OpenMP and MKL keep a count for each calling thread.
+            for library in self._blas_threads:
+                _set_blas_threads(library, 1)
+            if torch:
+                torch.set_num_threads(1)
+
+    def __exit__(self, *_: Any) -> None:
+        with self._lock:
+            self._callers -= 1
+            if self._torch_threads:
+                sys.modules["torch"].set_num_threads(self._torch_threads)
+            if not self._callers:
+                for library, threads in self._blas_threads.items():
+                    _set_blas_threads(library, threads)
+                self._torch_threads = None
+
+
+_ONE_THREAD = _OneThread()
+
+
+@contextlib.contextmanager
+def reproducible(is_wanted: bool = True) -> Iterator[None]:
+    """Inside it, matrix products and reductions round alike on any number of ranks.
+
+    They round by the number of threads, which by default is a rank's share of the cores. So BLAS and PyTorch get one
+    thread, unless the user has set the count.
+    """
+    with _ONE_THREAD if is_wanted and not has_user_set_threads() else contextlib.nullcontext():
+        yield
 
 
 @functools.cache

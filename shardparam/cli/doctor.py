@@ -8,10 +8,9 @@ import sys
 from collections.abc import Iterator
 
 import shardparam
-from shardparam.base import threads
+from shardparam.base import environment
 from shardparam.base.text import size_text
 from shardparam.cli import installation
-from shardparam.cli.rank import THREAD_VARIABLES
 from shardparam.runtime import launcher
 
 _SHARED_MEMORY = "/dev/shm"
@@ -58,9 +57,9 @@ def _two_ranks(mpi: installation.Installation) -> Finding:
 
 def _findings() -> Iterator[Finding]:
     yield "shardparam", f"{shardparam.__version__} on Python {sys.version.split()[0]}", ""
-    cores = len(threads.cores())
+    cores = len(environment.cores())
     yield "cores", f"{cores} usable of {os.cpu_count()}", ""
-    settings = [f"{name}={os.environ[name]}" for name in THREAD_VARIABLES if name in os.environ]
+    settings = [f"{name}={os.environ[name]}" for name in environment.THREAD_VARIABLES if name in os.environ]
     yield "threads", ", ".join(settings) or f"not set; `shardparam run -n 2` gives each rank {max(1, cores // 2)}", ""
     yield shared_memory()
     try:

@@ -2,29 +2,16 @@
 
 import ast
 import os
+import runpy
 import sys
-
-THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
-
-
-def _cores_of(process: int) -> int:
-    return len(os.sched_getaffinity(process)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def divide_cores(neighbours: int, launcher: int = 0) -> None:
-    """Give each of so many ranks on this host an equal number of threads, unless the user has set any.
-
-    They share the cores of the process that launched them, which may have pinned each to a few.
-    """
-    count = max(1, min(_cores_of(0), max(_cores_of(0), _cores_of(launcher)) // neighbours))
-    given = [os.environ[name] for name in THREAD_VARIABLES if name in os.environ]
-    for name in THREAD_VARIABLES:
-        os.environ.setdefault(name, given[0] if given else str(count))
+from pathlib import Path
 
 
 def main() -> None:
     neighbours = os.environ.get("MPI_LOCALNRANKS") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or 1
-    divide_cores(int(neighbours), os.getppid())
+    # Importing it would import the package, and so NumPy.
+    environment = runpy.run_path(str(Path(__file__).parents[1] / "base" / "environment.py"))
+    environment["choose_threads"](int(neighbours), os.getppid())
     from shardparam.cli.script import load_script
     from shardparam.runtime import job
 

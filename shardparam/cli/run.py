@@ -12,9 +12,8 @@ from typing import NoReturn
 
 import numpy as np
 
-from shardparam.base import ambient, threads
+from shardparam.base import ambient, environment
 from shardparam.cli import hostfile, installation
-from shardparam.cli.rank import divide_cores
 from shardparam.cli.script import load_script
 from shardparam.runtime import launcher
 from shardparam.runtime.process_state import ProcessState
@@ -44,9 +43,9 @@ def _simulated(ranks: int, per_host: int | None, words: list[str], module: bool)
 
     # BLAS rounds differently on another number of threads, so each rank gets what it would get under MPI. The
     # variables reach the libraries that the script loads, and threadpoolctl the one that NumPy has loaded.
-    divide_cores(min(ranks, per_host or ranks))
+    environment.choose_threads(min(ranks, per_host or ranks))
     wanted = os.environ["OPENBLAS_NUM_THREADS"].partition(",")[0]
-    limit = min(int(wanted), len(threads.cores())) if wanted.isdecimal() and int(wanted) else None
+    limit = min(int(wanted), len(environment.cores())) if wanted.isdecimal() and int(wanted) else None
     execute, process, leave = load_script(words, module), os.getpid(), os._exit
 
     def exit_rank(status: int) -> NoReturn:

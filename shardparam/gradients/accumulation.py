@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from shardparam.base import threads
 from shardparam.base.ambient import Ambient
 from shardparam.base.errors import WrongTypeError, check_flag, check_number
 from shardparam.comm.communicator import Communicator
@@ -173,7 +174,8 @@ class Accumulator:
                 if self.early and following is _END and self.pass_weight:
                     self.early.watch(sum(self._weights), self._preview)
                 self._world.transport.setting = _SETTING
-                yield batch
+                with threads.reproducible(self.exact is not None):
+                    yield batch
                 self._check_still(loop)
                 self._leave_setting()
                 if self.exact:

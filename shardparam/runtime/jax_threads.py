@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shardparam.base import threads
+from shardparam.base import environment
 from shardparam.base.ambient import Ambient
 
 _POOL_SIZE = "PJRT_NPROC"  # read once, when JAX first computes
@@ -25,7 +25,7 @@ _occupants: set[Ambient] = set()
 def pool_for(ranks: int) -> Iterator[None]:
     """If JAX starts inside this block, it has a thread for each rank."""
     is_chosen = _POOL_SIZE in os.environ
-    os.environ.setdefault(_POOL_SIZE, str(max(_LEAST_POOL, ranks + 1, len(threads.cores()))))
+    os.environ.setdefault(_POOL_SIZE, str(max(_LEAST_POOL, ranks + 1, len(environment.cores()))))
     try:
         yield
     finally:

@@ -5,6 +5,8 @@ import os
 import sys
 from typing import NamedTuple
 
+from shardparam.base import environment
+
 # Children of a rank inherit its launcher's variables. This one tells them that the rank is somebody else.
 _CLAIM = "SHARDPARAM_RANK_PROCESS"
 
@@ -74,9 +76,11 @@ def is_child_of_rank() -> bool:
 
 def environment_for_new_job() -> dict[str, str]:
     if not _is_in_slurms_terminal():
-        return {name: value for name, value in os.environ.items() if name != _CLAIM}
+        return {name: value for name, value in environment.users_own().items() if name != _CLAIM}
     # The shell's own step has the cores, and its connection to Slurm's PMI is not the new job's.
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(("PMI_", "PMIX_", _CLAIM))}
+    kept = {
+        name: value for name, value in environment.users_own().items() if not name.startswith(("PMI_", "PMIX_", _CLAIM))
+    }
     return {"SLURM_OVERLAP": "1"} | kept
 
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from shardparam.base import ambient, threads
+from shardparam.base import ambient, environment, threads
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.transport import Alone
 from shardparam.runtime import job, launcher, workers
@@ -56,7 +56,7 @@ def _join(comm: Any) -> Communicator:
     new = not transport.groups
     joined = Communicator.over(transport)
     if new:
-        host, cores = os.uname().nodename, threads.cores()
+        host, cores = os.uname().nodename, environment.cores()
         places = joined.collect("joining the world", (host, cores))
         transport.find_hosts()
         threads.divide_cores(sum(other == host and not cores.isdisjoint(theirs) for other, theirs in places))

@@ -8,8 +8,8 @@ import pytest
 from expect import DATA
 from safetensors.numpy import load_file
 
+from shardparam.base.environment import THREAD_VARIABLES, cores
 from shardparam.cli import doctor, main
-from shardparam.cli.rank import THREAD_VARIABLES
 
 CHECKPOINT = str(DATA / "checkpoint_v1")
 
@@ -67,9 +67,9 @@ def test_run_passes_words_untouched_and_shares_the_cores(how, tmp_path, monkeypa
         assert own == sp.world().rank == sys.modules["__main__"].own and __name__ == "__main__"
         print(json.dumps([threadpoolctl.threadpool_info()[0]["num_threads"], sys.argv[1:]]))
         """
-    words, cores = ["-n", "a b", ":", "$HOME", "--simulate", "'\"é", ""], len(doctor.threads.cores())
+    words, usable = ["-n", "a b", ":", "$HOME", "--simulate", "'\"é", ""], len(cores())
     command = jobs.launch(how, 2, jobs.script(tmp_path, code, "my job.py"), *words)
-    for env, threads in [({}, max(1, cores // 2)), ({"OMP_NUM_THREADS": str(cores)}, cores)]:
+    for env, threads in [({}, max(1, usable // 2)), ({"OMP_NUM_THREADS": str(usable)}, usable)]:
         assert list(map(json.loads, jobs.passes(command, env=env).splitlines())) == [[threads, words]] * 2
 
 

@@ -6,7 +6,8 @@ import sys
 import jobs
 import pytest
 
-from shardparam.cli import hostfile, rank
+from shardparam.base import environment
+from shardparam.cli import hostfile
 
 SIZE = "print(sp.world().size)"
 
@@ -39,7 +40,7 @@ def test_a_job_starts_from_the_other_mpis_hostfile(tmp_path):
 def test_ranks_that_are_pinned_use_their_cores(mine, launchers, threads, monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(launchers if process else mine))
-    rank.divide_cores(8, launcher=123)
+    environment.choose_threads(8, launcher=123)
     assert os.environ["OMP_NUM_THREADS"] == str(threads)
 
 

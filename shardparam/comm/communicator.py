@@ -15,13 +15,18 @@ from shardparam.base.errors import CollectiveError, WrongTypeError, check_intege
 from shardparam.comm import tree
 from shardparam.comm.exchange import Exchange, Fold, FromRoot, Sum
 from shardparam.comm.group import Group
+from shardparam.comm.lanes import Lane, Work
 from shardparam.comm.plan import Plan, broadcast_edges
 from shardparam.comm.transport import Traffic, Transport, user_line
 from shardparam.comm.views import end_to_end, move, spread
 from shardparam.layout.boxes import Shape, along, cut, piece_of
 from shardparam.layout.placement import piece_edges
 
-_UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
+_OPS = ("sum", "mean", "max", "min")  # of the public methods
+_UFUNCS: dict[str, np.ufunc] = {
+    "sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum, "product": np.multiply,
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
+}  # fmt: skip
 _CARRIED_BYTES = 16 << 10  # up to this much in all, the data rides on the call check
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -62,7 +67,7 @@ def _at(array: np.ndarray) -> np.ndarray:
     return np.array([address(array)], np.int64)
 
 
-def _alone(method: Method) -> Method:
+def alone(method: Method) -> Method:
     """Make a method an operation. It is too short to pay for holding back signals, so their handlers are refused."""
     name = method.__name__
 
@@ -97,45 +102,45 @@ class Communicator(Group):
         """The bytes that this rank has sent so far, on any communicator: `.within_host` and `.between_hosts`."""
         return self.transport.traffic()
 
-    @_alone
+    @alone
     def barrier(self) -> None:
         """Collective over this communicator: return once every rank has called it."""
         self.agree("barrier()")
 
-    @_alone
+    @alone
     def all_reduce(self, x: Any, op: str = "sum") -> Any:
         """Collective over this communicator: the "sum", "mean", "max" or "min" of every rank's `x`."""
         array = self._operand(x, op, "all_reduce")
         call = _call("all_reduce", array.dtype, array.shape, None, op=op)
-        if array.nbytes * self.size <= _CARRIED_BYTES:
-            return _like(x, _fold(self._carry(call, array), op, self.size))
+        if self._is_carried(array.nbytes * self.size):
+            return _like(x, self._reduce_carried(call, array, op))
         self.agree(call)
         out = allocation.empty(array.shape, array.dtype)
         self._reduce(array, op, piece_edges((array.size,), 0, self.size), out, everywhere=True)
         return _like(x, out)
 
-    @_alone
+    @alone
     def reduce_scatter(self, x: Any, dim: int = 0, op: str = "sum") -> np.ndarray:
         """Collective over this communicator: this rank's piece of `all_reduce(x, op)`, cut along `dim`."""
         array = np.atleast_1d(self._operand(x, op, "reduce_scatter"))
         dim = _dim(array, dim, "reduce_scatter")
         call = _call("reduce_scatter", array.dtype, array.shape, None, dim=dim, op=op)
-        if array.nbytes * self.size <= _CARRIED_BYTES:
-            return piece_of(_fold(self._carry(call, array), op, self.size), dim, self.size, self.rank).copy()
+        if self._is_carried(array.nbytes * self.size):
+            return piece_of(self._reduce_carried(call, array, op), dim, self.size, self.rank).copy()
         self.agree(call)
         out = allocation.empty(piece_of(array, dim, self.size, self.rank).shape, array.dtype)
         edges = piece_edges(array.shape, dim, self.size)
         self._reduce(end_to_end(array, dim, self.size), op, edges, out, everywhere=False)
         return out
 
-    @_alone
+    @alone
     def all_gather(self, x: Any, dim: int = 0) -> np.ndarray:
         """Collective over this communicator: every rank's `x`, joined along `dim`, in which they may differ."""
         array = np.atleast_1d(as_array(x, "all_gather"))
         dim = _dim(array, dim, "all_gather")
         return self._join(_call("all_gather", array.dtype, array.shape, dim, dim=dim), array, None, dim)
 
-    @_alone
+    @alone
     def all_to_all(self, x: Any, split_dim: int, concat_dim: int) -> np.ndarray:
         """Collective over this communicator: send piece `j` of `x` to rank `j`, and join the arrivals."""
         array = np.atleast_1d(as_array(x, "all_to_all"))
@@ -143,22 +148,25 @@ class Communicator(Group):
         call = _call("all_to_all", array.dtype, array.shape, concat, split_dim=split, concat_dim=concat)
         return self._join(call, array, split, concat)
 
-    @_alone
+    @alone
     def broadcast(self, x: Any, root: int = 0) -> Any:
         """Collective over this communicator: a copy of `root`'s `x`. All pass the same shape and dtype."""
         array = as_array(x, "broadcast")
         self._check_rank(root, "broadcast", "root")
         call = _call("broadcast", array.dtype, array.shape, None, root=int(root))
-        if array.nbytes <= _CARRIED_BYTES:
+        if self._is_carried(array.nbytes):
             raw = self.agree(call, array.tobytes() if self.rank == root else b"", bytes.__add__)
             return _like(x, np.ndarray(array.shape, array.dtype, raw).copy())
         self.agree(call)
         out = np.array(array, order="C") if self.rank == root else allocation.empty(array.shape, array.dtype)
-        if self.size > 1:
-            edges = broadcast_edges([out.size], self.size, root)
-            plan = self._plan(out.dtype, tuple(edges.ravel().tolist()), False)
-            Exchange(plan, FromRoot(root), distribute=_at(out)).finish()
+        self.transport.run(self._broadcasting(self.transport.in_line, out, root))
         return out
+
+    def _broadcasting(self, lane: Lane, array: np.ndarray, root: int) -> Work:
+        if self.size > 1:
+            edges = broadcast_edges([array.size], self.size, root)
+            plan = self._plan(array.dtype, tuple(edges.ravel().tolist()), False)
+            yield from Exchange(plan, FromRoot(root), distribute=_at(array)).work(lane)
 
     def exchange(self, pieces: Any) -> list[np.ndarray]:
         """Collective over this communicator: send `pieces[j]` to rank `j`, and return what each rank has sent here.
@@ -170,11 +178,11 @@ class Communicator(Group):
             raise WrongTypeError(f"exchange takes an array for each of its {self.size} ranks, not {len(listed)}")
         return self.exchange_for("exchange()", [as_array(piece, "exchange") for piece in listed])
 
-    @_alone
+    @alone
     def exchange_for(self, call: str, pieces: list[np.ndarray]) -> list[np.ndarray]:
         self.agree(call)
         others = [j for j in range(self.size) if j != self.rank]
-        rides = {j for j in others if pieces[j].nbytes * self.size <= _CARRIED_BYTES}
+        rides = {j for j in others if self._is_carried(pieces[j].nbytes * self.size)}
         labels = [(NAMES[x.dtype], x.shape, x.tobytes() if j in rides else None) for j, x in enumerate(pieces)]
         arrived, awaited = [], []
         for j, (name, shape, raw) in zip(others, self.swap_notes([labels[j] for j in others])):
@@ -187,13 +195,13 @@ class Communicator(Group):
         np.copyto(own, pieces[self.rank])
         return arrived
 
-    @_alone
+    @alone
     def send(self, x: Any, to: int) -> None:
         """Send a copy of an array or a number to a rank of this communicator, without waiting for its `recv`."""
         peer = self._peer(to, "send", "to")
         self.transport.mail.send(self._number, peer, x, as_array(x, "send"), user_line())
 
-    @_alone
+    @alone
     def recv(self, source: int) -> Any:
         """Wait for the next array or number that a rank has sent to this one on this communicator, and return it."""
         transport, peer = self.transport, self._peer(source, "recv", "source")
@@ -217,25 +225,35 @@ class Communicator(Group):
         self.transport.check_usable(f"{call}({rank})")
         return self.ranks[rank]
 
-    @_alone
+    @alone
     def lengths(self, call: str, length: int) -> list[int]:
         """Collective over this communicator: every rank's length, ahead of a call that joins them."""
         return self.collect(f"the lengths for {call}", length)
 
     def _operand(self, x: Any, op: str, call: str) -> np.ndarray:
-        if op not in _UFUNCS:
-            raise ValueError(f"{call}: op must be one of {', '.join(map(repr, _UFUNCS))}, not {op!r}")
+        if op not in _OPS:
+            raise ValueError(f"{call}: op must be one of {', '.join(map(repr, _OPS))}, not {op!r}")
         array = as_array(x, call)
         if op == "mean" and array.dtype not in FLOATS:
             return array.astype(np.float64)
         return array.astype(np.int64) if op == "sum" and array.dtype.kind == "b" else array
 
-    def _carry(self, call: str, array: np.ndarray) -> list[np.ndarray]:
-        """Every rank's small array, which rides on the call check."""
-        return [np.ndarray(array.shape, array.dtype, raw) for raw in self.collect(call, array.tobytes())]
+    def _is_carried(self, nbytes: int) -> bool:
+        """Whether data of this size, from all ranks together, rides on the call check."""
+        return nbytes <= _CARRIED_BYTES
+
+    def _reduce_carried(self, call: str, array: np.ndarray, op: str) -> np.ndarray:
+        """Combine every rank's small array, which rides on the call check."""
+        terms = [np.ndarray(array.shape, array.dtype, raw) for raw in self.collect(call, array.tobytes())]
+        return _fold(terms, op, self.size)
 
     def _reduce(self, array: np.ndarray, op: str, edges: tuple[int, ...], out: np.ndarray, everywhere: bool) -> None:
         """Reduce this rank's share into `out`, which is that share or, for `everywhere`, the whole to be shared."""
+        self.transport.run(self._reducing(self.transport.in_line, array, op, edges, out, everywhere))
+
+    def _reducing(
+        self, lane: Lane, array: np.ndarray, op: str, edges: tuple[int, ...], out: np.ndarray, everywhere: bool
+    ) -> Work:
         plan, flat = self._plan(array.dtype, edges), dense(array).reshape(-1)
         skipped = 0 if everywhere else edges[self.rank]
         target = _at(out) - skipped * out.itemsize
@@ -244,12 +262,12 @@ class Communicator(Group):
         if out.dtype in FLOATS and _UFUNCS[op] is np.add:
             divisor = float(self.size) if op == "mean" else 1.0
             get = Sum(_at(flat), plan.mine(target), plan.nowhere, np.ones(self.size), divisor)
-        Exchange(plan, get, distribute=target if everywhere else None).finish()
+        yield from Exchange(plan, get, distribute=target if everywhere else None).work(lane)
 
     def _join(self, call: str, array: np.ndarray, split: int | None, dim: int) -> np.ndarray:
         """Send each rank its piece along `split`, or all of `array`, and join what arrives along `dim`."""
         before, after, size = array.shape[:dim], array.shape[dim + 1 :], self.size
-        small = array.nbytes * size <= _CARRIED_BYTES
+        small = self._is_carried(array.nbytes * size)
         lengths, raws = zip(*self.collect(call, (array.shape[dim], array.tobytes() if small else None)))
 
         def piece_for(whole: np.ndarray, rank: int) -> np.ndarray:

@@ -26,7 +26,8 @@ class Purpose(enum.IntEnum):
     FETCHES = 1
     MEANS = 2
     EARLY_SUMS = 3
-    MAIL = 4  # its messages are posted at once, and its jobs only wait for them
+    REQUESTS = 4  # collectives that the program has begun, and will wait for later
+    MAIL = 5  # its messages are posted at once, and its jobs only wait for them
 
 
 class Job:

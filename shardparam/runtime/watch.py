@@ -13,6 +13,8 @@ import time
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import Future
+from sys import _current_frames  # documented, despite its name
 from typing import Any, NamedTuple, NoReturn
 
 from shardparam.base.errors import CollectiveError
@@ -32,6 +34,12 @@ os.register_at_fork(after_in_child=live.clear)
 program_ended = threading.Event()  # the main thread has left the script, though other threads may go on
 
 
+def _main_thread_awaits_another() -> bool:
+    frame = _current_frames().get(threading.main_thread().ident or 0)
+    innermost = [frame.f_code, frame.f_back.f_code] if frame and frame.f_back else []
+    return Future.result.__code__ in innermost or threading.Thread.join.__code__ in innermost
+
+
 class Need(NamedTuple):
     """What a wait lacks: `peer`'s operation number `count` towards this rank on `channel`."""
 
@@ -47,6 +55,14 @@ class Wait(NamedTuple):
     needs: list[Need]
     in_program: bool  # the main thread waits, so only the peer's main thread can serve it
 
+    def holds_up(self, transport: "WatchedTransport") -> bool:
+        """Whether this process can make no call on a transport before this wait is over."""
+        if transport.is_second == self.transport.is_second:
+            return True
+        if transport.is_second:
+            return all(thread.daemon for thread in self.transport.home.owner.threads()[1:])
+        return _main_thread_awaits_another()
+
     def probe(self, path: tuple[Any, ...]) -> None:
         for need in self.needs:
             step = (self.identity, f"{self.text} for rank {need.peer}")
@@ -59,6 +75,8 @@ class WatchedTransport(Transport):
         super().__init__(rank, size)
         self.served = [defaultdict[int, int](int) for _ in range(NOTES + 1)]  # operations begun, by channel and peer
         self.finished = False
+        self.is_second = False  # it carries the calls of a second thread, beside the main thread's
+        self.most_seconds = float("inf")  # after which a wait fails
         self.crashed: set[int] = set()  # peers that have said that they are about to end the job
         self._report_seconds = report_seconds()
         live.append(self)
@@ -104,6 +122,8 @@ class WatchedTransport(Transport):
                 next_probe = waited + _PROBE_SECONDS
                 wait.needs[:] = needs()
                 wait.probe(())
+            if waited > self.most_seconds:
+                self.fail(f"{text} for {name_ranks(sorted({need.peer for need in needs()}))}, past its timeout")
             if waited > next_report:
                 next_report *= 2
                 awaited = name_ranks(sorted({need.peer for need in wait.needs}))
@@ -140,7 +160,7 @@ class WatchedTransport(Transport):
 def serve(wait: Wait | None = None) -> None:
     """Handle the control messages that have arrived."""
     for transport in live:
-        while arrived := transport.poll():
+        while (wait is None or wait.holds_up(transport)) and (arrived := transport.poll()):
             transport.handle(*arrived, wait)
 
 

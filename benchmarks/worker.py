@@ -7,6 +7,7 @@ import re
 import sys
 import warnings
 
+import cases_backend  # noqa: F401
 import cases_checkpoints  # noqa: F401
 import cases_collectives  # noqa: F401
 import cases_hosts  # noqa: F401
@@ -22,7 +23,8 @@ from timing import CASES, COMM, count_bytes, measure
 import shardparam as sp
 
 ORDER = [
-    f"cases_{name}" for name in ("init", "steps", "rules", "collectives", "checkpoints", "training", "torch", "hosts")
+    f"cases_{name}"
+    for name in ("init", "steps", "rules", "collectives", "checkpoints", "training", "torch", "hosts", "backend")
 ]
 
 

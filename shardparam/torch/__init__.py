@@ -5,10 +5,11 @@ Importing it imports PyTorch, so `import shardparam` leaves that to the first us
 
 from shardparam.torch.collectives import all_gather, all_reduce, all_to_all, exchange, fan_out, reduce_scatter, split
 from shardparam.torch.construction.recording import lazy
+from shardparam.torch.distributed import init_process_group
 from shardparam.torch.torch_rule import optimizer
 from shardparam.torch.whole import gathered
 
 __all__ = [
-    "all_gather", "all_reduce", "all_to_all", "exchange", "fan_out", "gathered", "lazy", "optimizer",
-    "reduce_scatter", "split",
+    "all_gather", "all_reduce", "all_to_all", "exchange", "fan_out", "gathered", "init_process_group", "lazy",
+    "optimizer", "reduce_scatter", "split",
 ]  # fmt: skip

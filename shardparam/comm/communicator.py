@@ -79,9 +79,16 @@ def alone(method: Method) -> Method:
         with owner.lock:
             if owner.closed_by:
                 raise owner.refusal()
+            notes = sum(self.transport.notes)
             try:
                 owner.closed_by = name
                 return method(self, *args, **kwargs)
+            except (CollectiveError, TypeError, ValueError):  # before the call check, or on all ranks alike
+                raise
+            except BaseException:
+                if sum(self.transport.notes) != notes:  # the others have gone on to send their data
+                    self.transport.break_off(name)
+                raise
             finally:
                 owner.closed_by = None
 

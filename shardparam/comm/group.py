@@ -143,7 +143,7 @@ class Group:
             outcome = pass_notes(*args)
             transport.flush_notes()
         except BaseException:  # a note that is left over would be taken for that of the next call
-            transport.failure = transport.failure or f"{call} was interrupted on rank {transport.rank}"
+            transport.break_off(call)
             raise
         return outcome
 

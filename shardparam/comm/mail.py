@@ -1,5 +1,6 @@
 """Messages between two ranks: a label of a fixed size, and then the array in chunks."""
 
+import enum
 from collections import Counter, defaultdict, deque
 from typing import Any
 
@@ -8,13 +9,33 @@ import numpy as np
 from shardparam.base import allocation
 from shardparam.base.addresses import address, dense
 from shardparam.base.dtypes import NAMES, named
-from shardparam.comm.lanes import Lane, Span, Work
+from shardparam.base.text import counted
+from shardparam.comm.lanes import Lane, Purpose, Span, Work
 
 _CHUNK_BYTES = 1 << 20  # the receiver takes one while the sender copies the next
 _MOST_DIMS = 64
 _LABEL = np.dtype([("group", "u8"), ("dtype", "S15"), ("kind", "u1"), ("ndim", "i8"), ("shape", "i8", _MOST_DIMS)])
-_ARRAY, _NUMPY_NUMBER, _PYTHON_NUMBER = range(3)
 _MOST_SPARE_CHUNKS = 48
+
+
+class _Kind(enum.IntEnum):
+    """What was given to `send`, and so what `recv` returns."""
+
+    ARRAY = 0
+    NUMPY_NUMBER = 1
+    PYTHON_NUMBER = 2
+
+
+def _kind_of(given: Any) -> _Kind:
+    if isinstance(given, np.generic):
+        return _Kind.NUMPY_NUMBER
+    return _Kind.PYTHON_NUMBER if isinstance(given, int | float) else _Kind.ARRAY
+
+
+def _as_sent(array: np.ndarray, kind: int) -> Any:
+    if kind == _Kind.ARRAY:
+        return array
+    return array[()] if kind == _Kind.NUMPY_NUMBER else array.item()
 
 
 def _span(peer: int, array: np.ndarray) -> Span:
@@ -26,42 +47,60 @@ def _chunks(array: np.ndarray) -> list[np.ndarray]:
     return [raw[start : start + _CHUNK_BYTES] for start in range(0, len(raw), _CHUNK_BYTES)]
 
 
-def _as_sent(array: np.ndarray, kind: int) -> Any:
-    return array if kind == _ARRAY else array[()] if kind == _NUMPY_NUMBER else array.item()
-
-
 class Mail:
-    """One rank's. Peers are ranks of the world, and a group is known by a number that all its ranks have for it."""
+    """One rank's outgoing and incoming messages, which keep their order between two ranks of a group.
+
+    Peers are ranks of the world, and a group is known by a number that all its ranks have for it.
+    """
 
     def __init__(self, lane: Lane, rank: int) -> None:
         self._lane, self._rank = lane, rank
         self.sent, self.taken = Counter[int](), Counter[int]()
-        self.last_line: dict[int, str] = {}  # where the program last sent to each peer
+        self._last_line: dict[int, str] = {}  # where the program last sent to each peer
+        self._outgoing: dict[int, Lane] = {}  # a lane for each peer, so that a late one delays no other's messages
         self._early: dict[tuple[int, int], deque[Any]] = defaultdict(deque)  # what came before it was asked for
         self._spare: list[np.ndarray] = []  # chunks whose pages are at hand
+        self._torn: list[Any] = []  # the memory of an interrupted send, which MPI may still read
 
     def send(self, group: int, peer: int, given: Any, array: np.ndarray, line: str) -> None:
-        kind = _NUMPY_NUMBER if isinstance(given, np.generic) else _PYTHON_NUMBER * isinstance(given, int | float)
-        self.sent[peer], self.last_line[peer] = self.sent[peer] + 1, line
+        """Start sending a copy. If this raises, either nothing has left, or the world has failed."""
         if peer == self._rank:
-            self._early[peer, group].append(_as_sent(array.copy(), kind))
-            return
-        shape = array.shape + (0,) * (_MOST_DIMS - array.ndim)
-        label = np.array([(group, NAMES[array.dtype], kind, array.ndim, shape)], _LABEL)
-        posted, copies = [self._lane.post([_span(peer, label)], [])], []
-        for chunk in _chunks(dense(array)):
-            is_large = len(chunk) > _CHUNK_BYTES // 8
-            copies.append(self._new_chunk() if is_large else np.empty_like(chunk))
-            copies[-1][: len(chunk)] = chunk
-            posted.append(self._lane.post([_span(peer, copies[-1][: len(chunk)])], []))
-        self._lane.start(f"the send to rank {peer}", self._until_sent(posted, copies), label)
+            self._early[peer, group].append(_as_sent(array.copy(), _kind_of(given)))
+        else:
+            shape = array.shape + (0,) * (_MOST_DIMS - array.ndim)
+            label = np.array([(group, NAMES[array.dtype], _kind_of(given), array.ndim, shape)], _LABEL)
+            chunks = _chunks(dense(array))
+            self._post(peer, label, chunks, [self._buffer_for(chunk) for chunk in chunks])
+        self.sent[peer] += 1
+        self._last_line[peer] = line
 
-    def _new_chunk(self) -> np.ndarray:
+    def _buffer_for(self, chunk: np.ndarray) -> np.ndarray:
+        if len(chunk) <= _CHUNK_BYTES // 8:
+            return np.empty_like(chunk)
         return self._spare.pop() if self._spare else allocation.zeros((_CHUNK_BYTES,), np.dtype(np.uint8))
 
-    def _until_sent(self, posted: list[Any], copies: list[np.ndarray]) -> Work:
+    def _post(self, peer: int, label: np.ndarray, chunks: list[np.ndarray], buffers: list[np.ndarray]) -> None:
+        transport, call = self._lane.transport, f"the send to rank {peer}"
+        if peer not in self._outgoing:
+            self._outgoing[peer] = Lane(Purpose.MAIL, transport)
+            transport.lanes.append(self._outgoing[peer])
+        lane = self._outgoing[peer]
+        try:
+            posted = [lane.post([_span(peer, label)], [])]
+            for chunk, buffer in zip(chunks, buffers):
+                copy = buffer[: len(chunk)]
+                copy[:] = chunk
+                posted.append(lane.post([_span(peer, copy)], []))
+            lane.start(call, self._until_sent(posted, buffers), label)
+        except BaseException:
+            self._torn.append((label, buffers))
+            transport.break_off(call)
+            raise
+
+    def _until_sent(self, posted: list[Any], buffers: list[np.ndarray]) -> Work:
         yield from posted
-        self._spare += [copy for copy in copies if len(copy) == _CHUNK_BYTES][: _MOST_SPARE_CHUNKS - len(self._spare)]
+        reusable = [buffer for buffer in buffers if len(buffer) == _CHUNK_BYTES]
+        self._spare += reusable[: _MOST_SPARE_CHUNKS - len(self._spare)]
 
     def has_arrived(self, group: int, peer: int) -> bool:
         return bool(self._early.get((peer, group)))
@@ -85,6 +124,6 @@ class Mail:
         if not (left := self.sent[peer] - taken_there):
             return None
         return (
-            f"rank {peer} has finished without receiving {left} message{'s' * (left > 1)} from rank {self._rank}, "
-            f"which sent its last at {self.last_line[peer]}; every send needs a recv"
+            f"rank {peer} has finished without receiving {counted(left, 'message')} from rank {self._rank}, "
+            f"which sent its last at {self._last_line[peer]}; every send needs a recv"
         )

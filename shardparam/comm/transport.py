@@ -129,9 +129,17 @@ class Transport(ABC):
 
     def run(self, work: Work) -> None:
         """In line."""
-        for posted in work:
-            if posted is not None:
-                self.complete(posted)
+        try:
+            for posted in work:
+                if posted is not None:
+                    self.complete(posted)
+        except BaseException:
+            self.break_off(self.call)
+            raise
+
+    def break_off(self, call: str) -> None:
+        """A call has ended half way. Refuse further ones, which would take its messages for their own."""
+        self.failure = self.failure or f"{call} was interrupted on rank {self.rank}"
 
     def finish_job(self, job: Job) -> None:
         """Wait for work in the background."""

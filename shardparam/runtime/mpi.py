@@ -5,6 +5,7 @@ It uses non-blocking point-to-point messages of bytes on one private communicato
 
 import functools
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from shardparam.runtime.background import Background
 from shardparam.runtime.watch import NOTES, Need, WatchedTransport
 
 _CONTROL = NOTES + 1  # the tag after those of the channels
+_UNUSED = NOTES + 2  # a tag that no message has
 _memory, _all_done = MPI.buffer.fromaddress, MPI.Request.Testall
 
 WORLD = MPI.COMM_WORLD
@@ -105,7 +107,6 @@ class MpiTransport(WatchedTransport):
         except BaseException as error:
             # MPI may still touch the spans. The traceback holds the frames that own them.
             self._interrupted = error
-            self.failure = self.failure or f"{self.call} was interrupted on rank {self.rank}"
             raise
 
     def drive(self, lane: Lane) -> None:
@@ -123,6 +124,15 @@ class MpiTransport(WatchedTransport):
         status = MPI.Status()
         arrived = self._comm.improbe(MPI.ANY_SOURCE, _CONTROL, status)
         return (status.source, arrived.recv()) if arrived else None
+
+    def take_in(self, seconds: float) -> None:
+        deadline, request = time.monotonic() + seconds, self._comm.Irecv(bytearray(), self.rank, _UNUSED)
+        try:
+            while time.monotonic() < deadline:
+                request.Test()
+        finally:
+            request.Cancel()
+            request.Wait()
 
     def finish(self) -> Callable[[], bool]:
         """Say that this rank makes no more calls. The result polls whether every rank has said so."""

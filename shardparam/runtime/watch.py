@@ -25,6 +25,7 @@ from shardparam.comm.transport import Transport, report_seconds, user_line
 # Between a pair of ranks, each lane has a channel of sends and one of receives. The last is that of notes.
 NOTES = 2 * len(Purpose)
 _SPIN_SECONDS, _PROBE_SECONDS, _NAP_SECONDS = 0.05, 0.25, 0.0005
+_BACKLOG_FACTOR = 4
 _HOLD_SECONDS = 5.0  # how long a signal handler waits for an operation that waits for other ranks to begin it
 _PROCESS = os.urandom(8)
 _wait_numbers = itertools.count()
@@ -89,6 +90,20 @@ class WatchedTransport(Transport):
     def poll(self) -> tuple[int, tuple[Any, ...]] | None:
         """A control message that has arrived, and its sender."""
 
+    @abstractmethod
+    def take_in(self, seconds: float) -> None:
+        """Let messages arrive for so long, without looking for any."""
+
+    def _serve_backlog(self, wait: Wait) -> None:
+        """Serve, and work off messages that are queued ahead of the awaited one.
+
+        Each look for a message lets only one more arrive, and searches all that the program has yet to receive. So a
+        slow look shows a backlog, and cheap polls get a multiple of its time.
+        """
+        start = time.thread_time()
+        serve(wait)
+        self.take_in(min(_SPIN_SECONDS, _BACKLOG_FACTOR * (time.thread_time() - start)))
+
     def tell_all(self, *message: Any) -> None:
         for peer in range(self.size):
             if peer != self.rank:
@@ -113,7 +128,7 @@ class WatchedTransport(Transport):
         while not (result := done()):
             time.sleep(_NAP_SECONDS)
             waited = time.monotonic() - start
-            serve(wait)
+            self._serve_backlog(wait)
             if self.failure:
                 raise CollectiveError(self.failure)
             if waited > _HOLD_SECONDS:

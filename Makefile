@@ -13,9 +13,10 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q
 ON_REAL_RANKS := -m pytest -q --with-mpi -m ranks -p no:cacheprovider
 EXTRA := models or installs or hosts or slurm
 
+# The simulated run comes last, since it ends with every test that was skipped for want of `make peers`.
 test: $(VENV)/.with-test
-	$(PYTEST) -n 2 -m 'not (launches or $(EXTRA))'
 	$(BIN)/shardparam run -n 2 $(ON_REAL_RANKS)
+	$(PYTEST) -n 2 -m 'not (launches or $(EXTRA))'
 
 # The slow sweeps, which depend on the MPI: every rank count on real ranks, and the tests that start jobs.
 test-mpi: $(VENV)/.with-test

@@ -1,3 +1,4 @@
+import re
 import signal
 
 import pytest
@@ -26,3 +27,17 @@ def chunking(request, monkeypatch):
         monkeypatch.setattr(plan, "MOST_ROUND_BYTES", 64)
         monkeypatch.setattr("shardparam.comm.communicator._CARRIED_BYTES", 0)
     return request.param
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Name the tests that were skipped for want of the `peers` extra."""
+    skipped = {}
+    for report in terminalreporter.stats.get("skipped", []):
+        if re.search(r"import '(torch|jax|transformers|peft|accelerate)\b|make peers", str(report.longrepr)):
+            path, _, test = report.nodeid.partition("::")
+            skipped.setdefault(path, set()).add(test.partition("[")[0] or "all its tests")
+    if skipped:
+        terminalreporter.section("skipped for want of PyTorch or JAX")
+        for path, tests in sorted(skipped.items()):
+            terminalreporter.line(f"{path}: {', '.join(sorted(tests))}")
+        terminalreporter.line("To install them and run these tests too: make peers test")

@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 import os
+import tempfile
 import threading
 
 import numpy as np
@@ -84,9 +85,10 @@ def lend_back(array: np.ndarray) -> None:
 
 @functools.cache
 def _file_of_nans() -> int:
-    descriptor = os.memfd_create("shardparam-nan")
-    os.write(descriptor, b"\xff" * _NAN_BYTES)  # NaN in every float dtype
-    return descriptor
+    with tempfile.TemporaryFile() as file:
+        file.write(b"\xff" * _NAN_BYTES)  # NaN in every float dtype
+        file.flush()
+        return os.dup(file.fileno())
 
 
 class Reservation:

@@ -6,11 +6,14 @@ Python's `mmap` cannot give back a part of a mapping, holds a descriptor for eac
 import ctypes
 import mmap
 import os
+import sys
 import weakref
 from typing import NoReturn
 
 PAGE = mmap.PAGESIZE
-FREE, HUGE = 8, 14  # Linux's MADV_FREE and MADV_HUGEPAGE; a system without them answers EINVAL
+# Advice by number, since some builds of Python lack the names. A system without huge pages answers EINVAL.
+FREE = 8 if sys.platform == "linux" else 5  # MADV_FREE
+HUGE = 14  # Linux's MADV_HUGEPAGE
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _REGION = (ctypes.c_void_p, ctypes.c_size_t)

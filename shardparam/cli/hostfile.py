@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 from pathlib import Path
 
 _HOST = re.compile(r"([^:=]+):(\d+)|([^:=]+|[\da-f]*:[\da-f]*:[\da-f:]*)", re.ASCII)  # the last is IPv6
@@ -37,6 +38,9 @@ def rewritten(path: str, is_open_mpi: bool) -> str:
                 raise ValueError(f"line {number} is {line!r}; write `host`, `host:4` or `host slots=4`") from None
     if not lines:
         raise ValueError("it names no host")
-    descriptor = os.memfd_create("hostfile", 0)
-    os.write(descriptor, "".join(lines).encode())
-    return f"/proc/{os.getpid()}/fd/{descriptor}"
+    with tempfile.TemporaryFile() as file:
+        file.write("".join(lines).encode())
+        file.seek(0)
+        descriptor = os.dup(file.fileno())
+    os.set_inheritable(descriptor, True)
+    return f"/dev/fd/{descriptor}"

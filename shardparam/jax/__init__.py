@@ -3,6 +3,10 @@
 Importing it imports JAX, so `import shardparam` leaves that to the first use of `sp.jax`.
 """
 
+from shardparam.base import versions as _versions
+
+_versions.require("jax", "0.7", "sp.jax")
+
 from shardparam.comm.adjoints import Collectives
 from shardparam.jax.primitive import apply
 

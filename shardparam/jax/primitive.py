@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import effects  # the registries of effects have no public name
-from jax.extend.core import Effect, Primitive
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from shardparam.base import ambient
@@ -21,7 +21,7 @@ from shardparam.layout.boxes import Shape
 from shardparam.runtime import jax_threads
 
 
-class _Order(Effect):
+class _Order(effects.Effect):
     """JAX runs the operations that have it in the order of the program."""
 
 

@@ -3,6 +3,10 @@
 Importing it imports PyTorch, so `import shardparam` leaves that to the first use of `sp.torch` or `sp.from_torch`.
 """
 
+from shardparam.base import versions as _versions
+
+_versions.require("torch", "2.5", "sp.torch")
+
 from shardparam.torch.collectives import all_gather, all_reduce, all_to_all, exchange, fan_out, reduce_scatter, split
 from shardparam.torch.construction.recording import lazy
 from shardparam.torch.distributed import init_process_group

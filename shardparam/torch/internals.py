@@ -5,13 +5,25 @@ from typing import Any
 
 import torch
 
+from shardparam.base.versions import is_at_least
+
 version_of = attrgetter("_version")  # autograd's count of a tensor's in-place edits
 base_of = attrgetter("_base")  # the tensor that a view is of
-set_versions = attrgetter("_C._autograd._unsafe_set_version_counter")(torch)
+_set_versions = attrgetter("_C._autograd._unsafe_set_version_counter")(torch)
 at_end_of_backward = attrgetter("autograd.Variable._execution_engine.queue_callback")(torch)
 ignoring_subclasses = attrgetter("_C.DisableTorchFunctionSubclass")(torch)
 tree_leaves, tree_map = attrgetter("tree_leaves", "tree_map")(attrgetter("utils._pytree")(torch))
+_SETS_MANY_VERSIONS = is_at_least("torch", "2.7")
 _backward_number = attrgetter("_C._current_graph_task_id")(torch)
+
+
+def set_versions(tensors: Any, versions: Any) -> None:
+    """Set autograd's counts of in-place edits. Before 2.7, PyTorch takes one tensor at a time."""
+    if _SETS_MANY_VERSIONS:
+        _set_versions(tensors, versions)
+    else:
+        for tensor, version in zip(tensors, versions):
+            _set_versions(tensor, version)
 
 
 def is_in_backward() -> bool:

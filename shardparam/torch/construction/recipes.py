@@ -90,7 +90,9 @@ class Spool:
     def read(self, start: int, out: np.ndarray) -> np.ndarray:
         rest = out.reshape(-1).view(np.uint8).data
         while len(rest):
-            count = os.preadv(self._descriptor, [rest], start)
+            chunk = os.pread(self._descriptor, min(len(rest), 1 << 20), start)  # not every Python has `preadv`
+            count = len(chunk)
+            rest[:count] = chunk
             rest, start = rest[count:], start + count
         return out
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
-from shardparam.base import ambient
+from shardparam.base import ambient, versions
 from shardparam.init.distributions import Law
 from shardparam.init.streams import mix
 from shardparam.torch.arrays import tensors_in
@@ -77,7 +77,7 @@ class _Recorder(TorchFunctionMode):
         # See what an initializer is made of. It is known by its name, since transformers puts wrappers in its place.
         if inspect.isfunction(function) and hasattr(torch.nn.init, name):
             with self:
-                return redispatch_function(function, types, args, kwargs)
+                return torch.overrides.redispatch_function(function, types, args, kwargs)
         name = name.strip("_") if name.startswith("__") else name
         if is_blind(function) or name in _VIEWS or (name == "getitem" and _is_basic(args[1])):
             return function(*args, **kwargs)
@@ -214,6 +214,7 @@ def lazy() -> Iterator[None]:
     `torch.manual_seed` and `sp.set_seed`. What cannot be made by the slice is made whole, one tensor at a time, and
     waits in a temporary file.
     """
+    versions.require("torch", "2.13", "sp.torch.lazy()")  # for `redispatch_function`
     recorder = _Recorder()
     try:
         with recorder:

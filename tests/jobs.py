@@ -76,6 +76,27 @@ def in_new_process(function, *args):
     return ast.literal_eval(passes([sys.executable, "-c", code], env={"PYTHONPATH": paths}))
 
 
+def until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.1)
+
+
+def descendants(process):
+    listing = subprocess.run(["ps", "-eo", "pid=,ppid="], capture_output=True, text=True, check=True).stdout
+    pairs = [tuple(map(int, line.split())) for line in listing.splitlines()]
+    family = [process]
+    for member in family:
+        family += [child for child, parent in pairs if parent == member]
+    return family[1:]
+
+
+def is_alive(process):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(process)], capture_output=True, text=True).stdout.strip()
+    return state != "" and not state.startswith("Z")
+
+
 def processes(path):
     """Those that have `path` on their command line, each as a line that starts with its id."""
     listing = subprocess.run(["ps", "-ww", "-eo", "pid,args"], capture_output=True, text=True, check=True).stdout

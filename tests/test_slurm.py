@@ -1,15 +1,17 @@
 """`launch/slurm.sbatch` and `srun --pty`, on a Slurm cluster of this one machine that the tests start."""
 
+import importlib.util
 import os
 import pty
 import re
 import socket
 import subprocess
 import sys
-import time
 
 import jobs
+import preemption
 import pytest
+from jobs import until
 
 import shardparam as sp
 
@@ -34,13 +36,6 @@ SlurmdPidFile={folder}/node.pid
 NodeName={host} NodeAddr=127.0.0.1 CPUs=2
 PartitionName=test Nodes={host} Default=YES State=UP
 """
-
-
-def until(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.2)
 
 
 def free_port():
@@ -79,9 +74,8 @@ def cluster(tmp_path_factory):
             daemon.wait()
 
 
-def test_the_batch_script_saves_before_its_time_limit_and_is_queued_again(cluster, tmp_path):
-    out, train = tmp_path / "out", [jobs.ROOT / "examples" / "train_lm.py", "--checkpoint", tmp_path / "run", "--steps"]
-    submit = [
+def submitting(out):
+    return [
         "sbatch",
         "--parsable",
         "--nodes=1",
@@ -90,6 +84,11 @@ def test_the_batch_script_saves_before_its_time_limit_and_is_queued_again(cluste
         out,
         jobs.ROOT / "launch" / "slurm.sbatch",
     ]
+
+
+def test_the_batch_script_saves_before_its_time_limit_and_is_queued_again(cluster, tmp_path):
+    out, train = tmp_path / "out", [jobs.ROOT / "examples" / "train_lm.py", "--checkpoint", tmp_path / "run", "--steps"]
+    submit = submitting(out)
     job = jobs.passes([*submit, *train, 10**7], env=cluster).strip()
     until(lambda: out.exists() and ("step  100" in out.read_text() or "error" in out.read_text()))
     assert "Mesh(dp=2, tp=1)" in out.read_text(), out.read_text()
@@ -104,6 +103,19 @@ def test_the_batch_script_saves_before_its_time_limit_and_is_queued_again(cluste
     assert f"stopped at step {stopped}" in out.read_text()
     failing = jobs.script(tmp_path, "sys.exit(3 * sp.world().rank)")
     assert jobs.run([submit[0], "--wait", *submit[1:], failing], env=cluster).status == 3
+
+
+@pytest.mark.parametrize("words", [["--batch", "--signal=USR1"], []], ids=["USR1", "TERM"])
+def test_a_job_with_workers_saves_when_it_is_warned_or_cancelled(words, cluster, tmp_path):
+    """Cancelling is like preempting: every process gets SIGTERM, and SIGKILL half a minute later."""
+    out, workers = tmp_path / "out", "loader" if importlib.util.find_spec("torch") else "pool"
+    job = jobs.passes([*submitting(out), preemption.__file__, tmp_path, workers], env=cluster).strip()
+    until((tmp_path / "ready").exists)
+    jobs.passes(["scancel", *words, job], env=cluster)
+    until(lambda: not jobs.passes(["squeue", "-h", "-j", job, "-t", "RUNNING,COMPLETING"], env=cluster))
+    jobs.run(["scancel", job], env=cluster)  # after the warning it was queued again
+    assert "Error" not in out.read_text() and preemption.has_saved(tmp_path), out.read_text()
+    assert jobs.survivors(tmp_path) == []
 
 
 def test_commands_work_in_an_interactive_shell(cluster, tmp_path):

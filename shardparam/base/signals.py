@@ -2,6 +2,7 @@
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps each result in an enum, which costs a small step half
 import contextlib
+import ctypes
 import os
 import signal
 import time
@@ -12,6 +13,32 @@ from typing import Any
 _CATCHABLE = tuple(sorted(int(n) for n in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP} if n < 32))
 _INSISTING_SECONDS = 1.0
 Handler = Callable[[int, FrameType | None], Any]
+
+_sigaction = ctypes.PyDLL(None).sigaction
+_Action = ctypes.c_uint64 * 32  # room for any system's `struct sigaction`
+
+
+class Disposition:
+    """What a signal does at present: Python's handler, and the system's action.
+
+    `signal.signal` overwrites the action, which may be another library's that calls Python's, as `faulthandler`'s does.
+    """
+
+    def __init__(self, number: int) -> None:
+        self._number, self._handler, self._action = number, _signal.getsignal(number), _Action()
+        _sigaction(number, None, self._action)
+
+    def restore(self) -> None:
+        _signal.signal(self._number, _signal.SIG_DFL if self._handler is None else self._handler)
+        _sigaction(self._number, self._action, None)
+
+
+def _swap_handler(number: int, handler: Handler) -> None:
+    """Replace one Python handler with another, and keep the system's action."""
+    action = _Action()
+    _sigaction(number, None, action)
+    _signal.signal(number, handler)
+    _sigaction(number, action, None)
 
 
 class _Holder:
@@ -47,7 +74,7 @@ def hold() -> bool:
         _holders = [(number, _Holder(handler)) for number, handler in zip(_CATCHABLE, handlers) if callable(handler)]
         _seen = handlers
     for number, holder in _holders:
-        _signal.signal(number, holder)
+        _swap_handler(number, holder)
     _holding = True
     return True
 
@@ -58,7 +85,7 @@ def release() -> None:
     try:
         for number, holder in _holders:
             if _signal.getsignal(number) is holder:
-                _signal.signal(number, holder.handler)
+                _swap_handler(number, holder.handler)
     finally:
         _holding = False
         if _pending:

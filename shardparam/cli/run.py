@@ -13,7 +13,7 @@ from typing import NoReturn
 import numpy as np
 
 from shardparam.base import ambient, environment
-from shardparam.cli import hostfile, installation
+from shardparam.cli import hostfile, installation, relay
 from shardparam.cli.script import load_script
 from shardparam.runtime import launcher
 from shardparam.runtime.process_state import ProcessState
@@ -96,4 +96,6 @@ def run(args: argparse.Namespace) -> int:
     command = installation.launch_command(mpi, args.ranks, hosts, args.mpi_arg)
     # mpiexec splits its command line at a lone colon, so the script's words travel in one argument.
     command += [sys.executable, "-P", _RANK, repr([args.module, *words])]
+    if mpi.is_open_mpi:
+        relay.start(args.ranks)
     os.execve(command[0], command, launcher.environment_for_new_job())

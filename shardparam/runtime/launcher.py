@@ -20,6 +20,7 @@ _LAUNCHERS = [
     ("Cray's launcher", "PALS_RANKID", ""),
 ]
 _OF_MPIEXEC = ("OMPI_COMM_WORLD_RANK", "MPI_LOCALNRANKS")  # which srun never sets
+_TORCHRUN = "TORCHELASTIC_RUN_ID"
 _SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh", "csh", "tcsh", "fish", "busybox")
 
 
@@ -52,10 +53,36 @@ def is_run_by_a_shell() -> bool:
     return False
 
 
+def _torch_world_size() -> int:
+    size = os.environ.get("WORLD_SIZE", "")
+    return int(size) if size.isdecimal() and "RANK" in os.environ else 1
+
+
+def refuse_torchrun() -> None:
+    """Raise if a launcher of PyTorch's has started this as one of several processes, which would each train alone."""
+    size = _torch_world_size()
+    if size == 1:
+        return
+    if _TORCHRUN in os.environ:
+        cause, other_fix = f"torchrun has started {size} processes", ""
+    elif not launch() and not is_child_of_rank() and not mpi_is_running():
+        cause = f"RANK and WORLD_SIZE say that a launcher like torchrun has started {size} processes"
+        other_fix = ". To run this process alone, unset WORLD_SIZE"
+    else:
+        return
+    script = os.path.basename(sys.argv[0]) or "script.py"
+    raise RuntimeError(
+        f"{cause}, but shardparam's ranks need MPI's launcher, so each would be a world of one; start the job with "
+        f"`shardparam run -n {size} {script}`, which sets the same variables{other_fix}"
+    )
+
+
 def launch() -> Launch | None:
     """How this process was launched, if it is a rank of a job."""
     if _is_in_slurms_terminal() and not any(name in os.environ for name in _OF_MPIEXEC):
         return None
+    if _TORCHRUN in os.environ and _torch_world_size() > 1:
+        return None  # any launcher's variables are those of torchrun itself, as after `srun torchrun`
     for launcher, rank, size in _LAUNCHERS:
         if rank in os.environ and (not size or size in os.environ):
             if launcher == "Slurm's srun" and os.environ[size] == "1":
@@ -75,13 +102,18 @@ def is_child_of_rank() -> bool:
 
 
 def environment_for_new_job() -> dict[str, str]:
-    if not _is_in_slurms_terminal():
-        return {name: value for name, value in environment.users_own().items() if name != _CLAIM}
-    # The shell's own step has the cores, and its connection to Slurm's PMI is not the new job's.
-    kept = {
-        name: value for name, value in environment.users_own().items() if not name.startswith(("PMI_", "PMIX_", _CLAIM))
+    """This process's environment, without what describes a job that it is itself a part of."""
+    stale = [_CLAIM, "TORCHELASTIC_"]
+    defaults = {}
+    if _TORCHRUN in os.environ:
+        stale.append("MASTER_")
+    if _is_in_slurms_terminal():
+        # The shell's own step has the cores, and its connection to Slurm's PMI is not the new job's.
+        stale += ["PMI_", "PMIX_"]
+        defaults["SLURM_OVERLAP"] = "1"
+    return defaults | {
+        name: value for name, value in environment.users_own().items() if not name.startswith(tuple(stale))
     }
-    return {"SLURM_OVERLAP": "1"} | kept
 
 
 def mpi_is_running() -> bool:

@@ -7,11 +7,12 @@ from types import FrameType
 from typing import Any, Self
 
 from shardparam.base import ambient
+from shardparam.base.signals import Disposition
+from shardparam.runtime.shield import STOP_SIGNALS, shield_workers
 from shardparam.runtime.world import world
 
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _listeners: "set[StopSignal]" = set()
-_handlers_before: dict[int, Any] = {}
+_dispositions_before: dict[int, Disposition] = {}
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:
@@ -22,18 +23,18 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
 def _listen(listener: "StopSignal") -> None:
     if threading.current_thread() is not threading.main_thread():
         raise RuntimeError("make a StopSignal in the main thread, the only one that Python lets handle signals")
-    for number in _SIGNALS:
-        before = signal.signal(number, _on_signal)
-        if before is not _on_signal:
-            _handlers_before[number] = before
+    shield_workers()
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) is not _on_signal:
+            _dispositions_before[number] = Disposition(number)
+            signal.signal(number, _on_signal)
     _listeners.add(listener)
 
 
 def _restore_handlers() -> None:
     _listeners.clear()
-    while _handlers_before:
-        number, handler = _handlers_before.popitem()
-        signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    while _dispositions_before:
+        _dispositions_before.popitem()[1].restore()
 
 
 def _stop_listening(listener: "StopSignal") -> None:
@@ -48,7 +49,8 @@ os.register_at_fork(after_in_child=_restore_handlers)  # a pool ends its workers
 class StopSignal:
     """Catches SIGTERM and SIGUSR1, with which schedulers warn a job, so that it can save and end between two steps.
 
-    The signals then no longer end the process, until `close()`, or the end of a `with` block.
+    The signals then end neither the process nor its `multiprocessing` workers, such as a data loader's, until
+    `close()`, or the end of a `with` block.
     """
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from shardparam.base import ambient, environment, threads
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.transport import Alone
-from shardparam.runtime import job, launcher, workers
+from shardparam.runtime import job, launcher, shield, workers
 from shardparam.runtime.watch import WatchedTransport
 
 
@@ -33,6 +33,7 @@ def _is_open(here: ambient.Ambient) -> bool:
 def _find_world(so_far: Communicator | None) -> Communicator:
     if identity := workers.inherited_identity():
         return so_far or Communicator.over(Alone(*identity))
+    launcher.refuse_torchrun()
     if not launcher.launch() and (launcher.is_child_of_rank() or not launcher.mpi_is_running()):
         return so_far or Communicator.over(Alone())
     joined = _join(job.start_mpi().WORLD)
@@ -45,6 +46,8 @@ def prepare_rank() -> None:
     """Called on import. A rank may fail, or start workers, before it joins, while the others wait in `MPI_Init`."""
     workers.inherited_identity()
     launch = launcher.launch()
+    if launch:
+        shield.shield_workers()
     if launch and launch.size != 1:
         job.guard()
         if launch.size:

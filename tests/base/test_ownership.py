@@ -1,5 +1,6 @@
 """A step, save or load is never entered by another thread or by a signal handler."""
 
+import faulthandler
 import os
 import signal
 import threading
@@ -170,3 +171,18 @@ def test_ctrl_c_is_not_held_back_while_a_step_waits_for_a_stuck_rank(tmp_path):
         """
     outcome = jobs.run(jobs.launch("run", 2, jobs.script(tmp_path, code)), timeout=60)
     assert outcome.status != 0 and "KeyboardInterrupt" in outcome.err
+
+
+def test_a_handler_that_another_library_has_chained_outlives_steps_and_a_stop_signal(handle, tmp_path):
+    _, step = training(int)
+    calls = []
+    handle(lambda: calls.append("python"))
+    with open(tmp_path / "log", "w") as log:
+        faulthandler.register(signal.SIGUSR1, log, all_threads=False, chain=True)
+        try:
+            for action in step, lambda: sp.StopSignal().close():
+                action()
+                signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+    assert (tmp_path / "log").read_text().count("most recent call first") == 2 and calls == ["python"] * 2

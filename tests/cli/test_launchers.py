@@ -93,3 +93,30 @@ def test_the_example_runs_in_an_ascii_locale(tmp_path):
     (tmp_path / "text").write_text("Grüße", encoding="utf-8")
     command = [sys.executable, jobs.ROOT / "examples" / "train_lm.py", "--steps", 2, "--text", tmp_path / "text"]
     assert "sample" in jobs.passes(command, env={"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"})
+
+
+TORCHRUN = {"TORCHELASTIC_RUN_ID": "none", "RANK": "1", "WORLD_SIZE": "4"}
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [TORCHRUN, TORCHRUN | {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2"}, {"RANK": "0", "WORLD_SIZE": "4"}],
+    ids=["torchrun", "srun torchrun", "another"],
+)
+def test_a_process_of_pytorchs_launchers_is_no_world_of_one(variables, tmp_path):
+    outcome = jobs.run([sys.executable, jobs.script(tmp_path, SIZE)], env=variables)
+    assert outcome.status == 1 and not outcome.out and "`shardparam run -n 4 job.py`" in outcome.err
+
+
+def test_torchruns_variables_do_not_matter_to_one_process_or_a_simulation(tmp_path):
+    path = jobs.script(tmp_path, SIZE)
+    assert jobs.passes([sys.executable, path], env=TORCHRUN | {"RANK": "0", "WORLD_SIZE": "1"}) == "1\n"
+    assert jobs.passes(jobs.launch("simulate", 2, path), env=TORCHRUN) == "2\n2\n"
+
+
+@pytest.mark.launches
+def test_the_real_torchrun_is_refused(tmp_path):
+    pytest.importorskip("torch")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    outcome = jobs.run([*torchrun, jobs.script(tmp_path, SIZE)])
+    assert outcome.status and not outcome.out and "torchrun has started 2 processes" in outcome.err

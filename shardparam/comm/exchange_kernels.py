@@ -74,7 +74,8 @@ def add(
     total = wide_pointer(like, stack)
     is_pair = len(terms) == 2 and route.NO_RANK not in (terms[0, 1], terms[1, 1]) and not stays_wide
     for s in range(first, last):
-        if is_pair and not earlier[s]:  # two terms need no stack
+        # Two terms need no stack, unless the sum replaces one: a loop over arrays that overlap is not vectorized.
+        if is_pair and not earlier[s] and out[s] != own[s]:
             a = pointer(like, own[s] if terms[0, 0] == route.OWN else inbox + terms[0, 0] * stride + done * width(like))
             b = pointer(like, own[s] if terms[1, 0] == route.OWN else inbox + terms[1, 0] * stride + done * width(like))
             target, u, v = pointer(like, out[s]), wide(like, weights[terms[0, 1]]), wide(like, weights[terms[1, 1]])

@@ -80,7 +80,7 @@ def test_ddp_with_sparse_gradients_and_uneven_inputs():
     ddp = DistributedDataParallel(nn.Embedding(5, 2, sparse=True))
     ddp(torch.tensor([rank, 4])).sum().backward()
     close(ddp.module.weight.grad.to_dense()[:, 0], torch.tensor([1 / size] * size + [0] * (4 - size) + [1]))
-    ddp = DistributedDataParallel(model := network())
+    ddp = DistributedDataParallel(model := network(), find_unused_parameters=True)
     with ddp.join():
         train(ddp, torch.optim.SGD(ddp.parameters(), 0.1), range(rank + 1))
     dist.all_gather_object(everyones := [None] * size, model.state_dict())
@@ -198,3 +198,26 @@ def test_a_sampler_and_metrics_beside_our_own_training():
         assert loss.item() == expected
     with sp.torch.gathered(model):
         close(model.state_dict(), trained_alone(3))
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+@pytest.mark.ranks(2, ranks_per_host=1)
+def test_calls_inside_a_compiled_function():
+    rank, _ = start()
+
+    def work(x):
+        total = x * 2
+        dist.all_reduce(total, async_op=True).wait()
+        dist.barrier()
+        dist.send(x + 1, 1 - rank)
+        dist.recv(theirs := torch.empty_like(x), 1 - rank)
+        return total + theirs
+
+    def record(graph, _):
+        traced.extend(node.meta.get("stack_trace") or "" for node in graph.graph.nodes)
+        return graph
+
+    traced = []
+    found = torch.compile(work, backend=record)(torch.full((5000,), float(rank)))
+    close(found, torch.full((5000,), 2.0 + (1 - rank) + 1))
+    assert not any(sp.__path__[0] in lines for lines in traced)

@@ -10,6 +10,7 @@ from shardparam.base.dtypes import NAMES
 from shardparam.base.errors import CollectiveError
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.in_place import Tagged
+from shardparam.torch.distributed.private_names import never_compiled
 from shardparam.torch.distributed.tensors import as_memory, shapes_fit
 from shardparam.torch.distributed.work import Done
 
@@ -57,6 +58,7 @@ class Receiving(Done):
                 f"{self._source} of its group has sent {NAMES[message.dtype]} {message.shape}"
             )
 
+    @never_compiled
     def wait(self, timeout: Any = None) -> bool:
         while not self._has_arrived:
             self._messages.deliver_next(self._source, self._tag)

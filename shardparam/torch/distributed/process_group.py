@@ -15,7 +15,7 @@ from shardparam.runtime.second_thread import SecondThread
 from shardparam.runtime.watch import WatchedTransport
 from shardparam.torch.distributed.collectives import Collectives
 from shardparam.torch.distributed.messages import Messages
-from shardparam.torch.distributed.private_names import GroupHooks
+from shardparam.torch.distributed.private_names import GroupHooks, never_compiled
 from shardparam.torch.distributed.work import Done, Moving
 
 NAME = "shardparam"
@@ -55,6 +55,7 @@ def _collective(method: Callable[..., Any]) -> Callable[..., Any]:
             raise
 
     @functools.wraps(method)
+    @never_compiled
     def call(group: "ProcessGroup", /, *args: Any, **kwargs: Any) -> Any:
         return group.in_this_thread(checked, *args, **kwargs)
 
@@ -127,7 +128,8 @@ class ProcessGroup(GroupHooks):
         return Moving(results, job)
 
     @_collective
-    def allreduce(self, calls: Collectives, tensors: list[Any], opts: Any = None) -> Done:
+    def allreduce(self, calls: Collectives, tensors: Any, opts: Any = None) -> Done:
+        tensors = tensors if isinstance(tensors, list) else [tensors]  # DDP passes a bare one
         return self._work(tensors, calls.all_reduce(_only(tensors), _op(opts), self._may_overlap(calls, opts)))
 
     @_collective
@@ -228,9 +230,11 @@ class ProcessGroup(GroupHooks):
         finally:
             transport.most_seconds = float("inf")
 
+    @never_compiled
     def send(self, tensors: list[Any], destination: int, tag: int) -> Done:
         return self._messages.send(_only(tensors), destination, tag)
 
+    @never_compiled
     def recv(self, tensors: list[Any], source: int, tag: int) -> Done:
         return self._messages.receive(_only(tensors), source, tag)
 

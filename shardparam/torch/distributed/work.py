@@ -12,6 +12,7 @@ from shardparam.base.errors import CollectiveError
 from shardparam.base.threads import OWN_PREFIX
 from shardparam.comm.lanes import Job, Work
 from shardparam.runtime.watch import WatchedTransport
+from shardparam.torch.distributed.private_names import never_compiled
 
 _FAILURE_POLL_SECONDS = 0.1
 # DDP waits for a future in C++, where no lane can advance, so a thread must complete it. It starts on first use.
@@ -51,6 +52,7 @@ class Moving(Done):
         super().__init__(results)
         self._job = job
 
+    @never_compiled
     def wait(self, timeout: Any = None) -> bool:
         self._job.wait()
         return True

@@ -16,7 +16,7 @@ from shardparam.comm import tree
 from shardparam.comm.exchange import Exchange, Fold, FromRoot, Sum
 from shardparam.comm.group import Group
 from shardparam.comm.lanes import Lane, Work
-from shardparam.comm.plan import Plan, broadcast_edges
+from shardparam.comm.plan import ROUND_BYTES, SHORT_ROUND_BYTES, Plan, broadcast_edges
 from shardparam.comm.transport import Traffic, Transport, user_line
 from shardparam.comm.views import end_to_end, move, spread
 from shardparam.layout.boxes import Shape, along, cut, piece_of
@@ -261,7 +261,8 @@ class Communicator(Group):
     def _reducing(
         self, lane: Lane, array: np.ndarray, op: str, edges: tuple[int, ...], out: np.ndarray, everywhere: bool
     ) -> Work:
-        plan, flat = self._plan(array.dtype, edges), dense(array).reshape(-1)
+        round_bytes = ROUND_BYTES if lane is self.transport.in_line else SHORT_ROUND_BYTES
+        plan, flat = self._plan(array.dtype, edges, True, round_bytes), dense(array).reshape(-1)
         skipped = 0 if everywhere else edges[self.rank]
         target = _at(out) - skipped * out.itemsize
         share = out.reshape(-1)[edges[self.rank] - skipped : edges[self.rank + 1] - skipped]

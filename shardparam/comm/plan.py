@@ -15,12 +15,13 @@ from shardparam.comm.group import Group
 ROUND_BYTES = 2 << 20  # a round stays in the cache, ...
 LEAST_MESSAGE_BYTES = 128 << 10  # ... unless that would make messages smaller than this, ...
 MOST_ROUND_BYTES = 16 << 20  # ... and never outgrows its part of the scratch budget.
+SHORT_ROUND_BYTES = 512 << 10  # for when a call check must pass on the same link, behind the rounds under way
 _UNCACHED_MESSAGES = 16  # how many messages' worth a segment holds where nothing is computed on it
 
 
-def message_bytes(ranks: int) -> int:
+def message_bytes(ranks: int, round_bytes: int = ROUND_BYTES) -> int:
     """The most that a rank sends to one peer in one round."""
-    return max(64, min(max(ROUND_BYTES // ranks, LEAST_MESSAGE_BYTES), MOST_ROUND_BYTES // ranks) // 64 * 64)
+    return max(64, min(max(round_bytes // ranks, LEAST_MESSAGE_BYTES), MOST_ROUND_BYTES // ranks) // 64 * 64)
 
 
 class Round(NamedTuple):
@@ -61,12 +62,14 @@ def _deal_into_rounds(segments: Segments, room: int) -> tuple[Segments, np.ndarr
 
 
 class Plan:
-    def __init__(self, group: Group, dtype: np.dtype, edges: Any, in_cache: bool = True) -> None:
+    def __init__(
+        self, group: Group, dtype: np.dtype, edges: Any, in_cache: bool = True, round_bytes: int = ROUND_BYTES
+    ) -> None:
         """`edges[t]` says where each owner's share of tensor `t` starts, in elements, and where the last stops.
 
         A plan that only broadcasts need not work `in_cache`, and moves longer segments.
         """
-        self.group, self.dtype, room = group, dtype, message_bytes(group.size)
+        self.group, self.dtype, room = group, dtype, message_bytes(group.size, round_bytes)
         self.edges = np.asarray(edges, np.int64).reshape(-1, group.size + 1)
         self.everyone = np.arange(group.size)
         self.only_me, self.not_me = np.array([group.rank]), np.delete(self.everyone, group.rank)

@@ -1,7 +1,6 @@
 """`SecondThread`: a transport on which one more thread makes collective calls, while the main thread makes its own."""
 
 import dataclasses
-import functools
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
     from shardparam.runtime.mpi import MpiTransport
 
 _ENDING_SECONDS = 1.0  # how long a thread that has handed over its result may take to end
+_open: dict[watch.WatchedTransport, "SecondThread"] = {}  # by the first transport
 
 
 class SecondThread:
@@ -36,7 +36,9 @@ class SecondThread:
             transport = world.transport
             if not isinstance(transport, watch.WatchedTransport) or not transport.has_background:
                 return None
-            return _for_transport(transport)
+            if transport not in _open:
+                _open[transport] = SecondThread(cast("MpiTransport", transport))
+            return _open[transport]
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a function that uses this transport. Threads may take turns, each once the last has ended."""
@@ -47,10 +49,8 @@ class SecondThread:
 
     def _close(self) -> None:
         """At the end of a multi-rank test, in which others may still wait for this rank on the first transport."""
+        del _open[self._first]
         self._first.keep_promises()
         self._first.finished = True
         watch.serve_until(self.transport.finish())
         self.transport.close()
-
-
-_for_transport = functools.cache(SecondThread)

@@ -6,6 +6,7 @@ import warnings
 
 import numpy as np
 import pytest
+from expect import noise, pairwise, same_bits
 
 import shardparam as sp
 
@@ -87,6 +88,17 @@ def test_sums_and_means_of_any_shape_and_strides(chunking, run, laid):
             stacked = values(rank, (size, *shape), dtype)
             run(dist.reduce_scatter_tensor, mine := laid(torch.empty(shape, dtype=dtype)), laid(stacked))
             same(mine, sum(values(r, (size, *shape), dtype) for r in range(size))[rank])
+
+
+@pytest.mark.ranks(6, ranks_per_host=2)
+def test_sums_follow_the_tree_and_a_nan_wins(chunking, run):
+    rank, size = start()
+    terms = [noise(r, 50, np.float32) for r in range(size)]
+    run(dist.all_reduce, total := torch.tensor(terms[rank]))
+    same_bits(total, pairwise(terms))
+    for op in (Op.MIN, Op.MAX):
+        run(dist.all_reduce, x := torch.ones(size).index_fill(0, torch.tensor(rank), torch.nan), op)
+        assert x.isnan().all()
 
 
 @everywhere

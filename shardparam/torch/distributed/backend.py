@@ -64,9 +64,7 @@ def register() -> None:
 def _make_group(options: Any, _: Any) -> ProcessGroup:
     everyone = world()
     members = tuple(options.global_ranks_in_group) or everyone.ranks
-    if everyone.rank not in members or (members.index(everyone.rank), len(members)) != (
-        options.group_rank, options.group_size,
-    ):  # fmt: skip
+    if len(members) != options.group_size or members[options.group_rank] != everyone.rank:
         raise RuntimeError(
             f"torch.distributed takes this for rank {options.group_rank} of {options.group_size}, but it is rank "
             f"{everyone.rank} of shardparam's {everyone.size}; use sp.torch.init_process_group()"
@@ -89,9 +87,11 @@ def _set_variables(ranks: Communicator) -> None:
     """Those of `torchrun`, which accelerate and many scripts read."""
     here, neighbours = ambient.current(), ranks.transport.neighbours
     variables = {
-        "RANK": ranks.rank, "WORLD_SIZE": ranks.size,
-        "LOCAL_RANK": neighbours.index(ranks.rank), "LOCAL_WORLD_SIZE": len(neighbours),
-    }  # fmt: skip
+        "RANK": ranks.rank,
+        "WORLD_SIZE": ranks.size,
+        "LOCAL_RANK": neighbours.index(ranks.rank),
+        "LOCAL_WORLD_SIZE": len(neighbours),
+    }
     for name, value in variables.items():
         if here.sealed:  # a multi-rank test leaves nothing to the next
             here.at_end.callback(_restore_variable, name, os.environ.get(name))

@@ -12,8 +12,6 @@ from shardparam.comm.lanes import Job
 from shardparam.torch.arrays import to_torch
 from shardparam.torch.distributed.tensors import as_memory, check_fit, check_reduction, describe, dtype_name
 
-_NOTHING = np.empty(0)
-
 
 @functools.lru_cache(maxsize=1024)
 def _fingerprint(name: str, dtype: Any, shapes: tuple[Any, ...], **arguments: Any) -> str:
@@ -70,7 +68,8 @@ class Collectives:
         array, ranks = as_memory(tensor, "reduce"), self._ranks
         call = self._call("reduce", [tensor], may_overlap, op=op, dst=self._root(root, "reduce"))
         edges = (0,) * (root + 1) + (array.size,) * (ranks.size - root)
-        return ranks.reduce_into(call, array, op, edges, array if ranks.rank == root else _NOTHING.astype(array.dtype))
+        out = array if ranks.rank == root else np.empty(0, array.dtype)
+        return ranks.reduce_into(call, array, op, edges, out)
 
     def reduce_scatter(self, output: Any, inputs: list[Any], op: str, may_overlap: bool) -> Job | None:
         name = "reduce_scatter"

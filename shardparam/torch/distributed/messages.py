@@ -12,7 +12,7 @@ from shardparam.comm.communicator import Communicator
 from shardparam.comm.in_place import Tagged
 from shardparam.torch.distributed.private_names import never_compiled
 from shardparam.torch.distributed.tensors import as_memory, shapes_fit
-from shardparam.torch.distributed.work import Done
+from shardparam.torch.distributed.work import Request
 
 
 class Messages:
@@ -22,9 +22,9 @@ class Messages:
         self._tagged = functools.lru_cache(maxsize=256)(functools.partial(Tagged, ranks.transport, ranks.ranks, name))
         self._open: dict[tuple[int, int], deque[Receiving]] = defaultdict(deque)  # by source and tag, oldest first
 
-    def send(self, tensor: Any, to: int, tag: int) -> Done:
+    def send(self, tensor: Any, to: int, tag: int) -> Request:
         self._tagged(tag).send(as_memory(tensor, "send"), to)
-        return Done([tensor])
+        return Request([tensor])
 
     def receive(self, tensor: Any, source: int, tag: int) -> "Receiving":
         receiving = Receiving(tensor, self, source, tag)
@@ -39,7 +39,7 @@ class Messages:
             del self._open[source, tag]
 
 
-class Receiving(Done):
+class Receiving(Request):
     """An `irecv`."""
 
     def __init__(self, tensor: Any, messages: Messages, source: int, tag: int) -> None:

@@ -16,14 +16,20 @@ from shardparam.runtime.watch import WatchedTransport
 from shardparam.torch.distributed.collectives import Collectives
 from shardparam.torch.distributed.messages import Messages
 from shardparam.torch.distributed.private_names import GroupHooks, never_compiled
-from shardparam.torch.distributed.work import Done, Moving
+from shardparam.torch.distributed.work import Moving, Request
 
 NAME = "shardparam"
 _DEFAULT_GROUP = "0"  # PyTorch numbers groups as they are made
 _OPS = {
-    dist.ReduceOp.SUM: "sum", dist.ReduceOp.AVG: "mean", dist.ReduceOp.PRODUCT: "product", dist.ReduceOp.MIN: "min",
-    dist.ReduceOp.MAX: "max", dist.ReduceOp.BAND: "and", dist.ReduceOp.BOR: "or", dist.ReduceOp.BXOR: "xor",
-}  # fmt: skip
+    dist.ReduceOp.SUM: "sum",
+    dist.ReduceOp.AVG: "mean",
+    dist.ReduceOp.PRODUCT: "product",
+    dist.ReduceOp.MIN: "min",
+    dist.ReduceOp.MAX: "max",
+    dist.ReduceOp.BAND: "and",
+    dist.ReduceOp.BOR: "or",
+    dist.ReduceOp.BXOR: "xor",
+}
 
 
 def _op(opts: Any) -> str:
@@ -121,102 +127,109 @@ class ProcessGroup(GroupHooks):
     def _may_overlap(self, calls: Collectives, opts: Any) -> bool:
         return calls is self._calls and (opts is None or opts.asyncOp)
 
-    def _work(self, results: list[Any], job: Job | None) -> Done:
+    def _work(self, results: list[Any], job: Job | None) -> Request:
         if job is None:
-            return Done(results)
+            return Request(results)
         self._last_job = job
         return Moving(results, job)
 
     @_collective
-    def allreduce(self, calls: Collectives, tensors: Any, opts: Any = None) -> Done:
+    def allreduce(self, calls: Collectives, tensors: Any, opts: Any = None) -> Request:
         tensors = tensors if isinstance(tensors, list) else [tensors]  # DDP passes a bare one
         return self._work(tensors, calls.all_reduce(_only(tensors), _op(opts), self._may_overlap(calls, opts)))
 
     @_collective
-    def allreduce_coalesced(self, calls: Collectives, tensors: list[Any], opts: Any = None) -> Done:
+    def allreduce_coalesced(self, calls: Collectives, tensors: list[Any], opts: Any = None) -> Request:
         calls.all_reduce_together(tensors, _op(opts))
-        return Done(tensors)
+        return Request(tensors)
 
     @_collective
-    def reduce(self, calls: Collectives, tensors: list[Any], opts: Any = None) -> Done:
+    def reduce(self, calls: Collectives, tensors: list[Any], opts: Any = None) -> Request:
         return self._work(tensors, calls.reduce(_only(tensors), _op(opts), _root(opts), self._may_overlap(calls, opts)))
 
     @_collective
-    def reduce_scatter(self, calls: Collectives, outputs: list[Any], inputs: list[Any], opts: Any = None) -> Done:
+    def reduce_scatter(self, calls: Collectives, outputs: list[Any], inputs: list[Any], opts: Any = None) -> Request:
         job = calls.reduce_scatter(_only(outputs), _only(inputs), _op(opts), self._may_overlap(calls, opts))
         return self._work(outputs, job)
 
     @_collective
-    def reduce_scatter_single(self, calls: Collectives, output: Any, input: Any, opts: Any = None) -> Done:
+    def reduce_scatter_single(self, calls: Collectives, output: Any, input: Any, opts: Any = None) -> Request:
         job = calls.reduce_scatter_single(output, input, _op(opts), self._may_overlap(calls, opts))
         return self._work([output], job)
 
     @_collective
     def reduce_scatter_single_coalesced(
         self, calls: Collectives, outputs: list[Any], inputs: list[Any], opts: Any = None
-    ) -> Done:
+    ) -> Request:
         op, may_overlap = _op(opts), self._may_overlap(calls, opts)
         jobs = [calls.reduce_scatter_single(*pair, op, may_overlap) for pair in _pairs(calls, outputs, inputs)]
         return self._work(outputs, _last(jobs))
 
     @_collective
-    def broadcast(self, calls: Collectives, tensors: list[Any], opts: Any = None) -> Done:
+    def broadcast(self, calls: Collectives, tensors: list[Any], opts: Any = None) -> Request:
         return self._work(tensors, calls.broadcast(_only(tensors), _root(opts), self._may_overlap(calls, opts)))
 
     @_collective
-    def allgather(self, calls: Collectives, outputs: list[Any], inputs: list[Any], opts: Any = None) -> Done:
+    def allgather(self, calls: Collectives, outputs: list[Any], inputs: list[Any], opts: Any = None) -> Request:
         job = calls.all_gather(_only(outputs), _only(inputs), self._may_overlap(calls, opts))
         return self._work(outputs[0], job)
 
     @_collective
-    def allgather_coalesced(self, calls: Collectives, outputs: list[Any], inputs: list[Any], opts: Any = None) -> Done:
+    def allgather_coalesced(
+        self, calls: Collectives, outputs: list[Any], inputs: list[Any], opts: Any = None
+    ) -> Request:
         """`outputs` has a list for each rank."""
         by_input, may_overlap = list(map(list, zip(*outputs, strict=True))), self._may_overlap(calls, opts)
         jobs = [calls.all_gather(*pair, may_overlap) for pair in _pairs(calls, by_input, inputs)]
         return self._work(outputs, _last(jobs))
 
     @_collective
-    def all_gather_single(self, calls: Collectives, output: Any, input: Any, opts: Any = None) -> Done:
+    def all_gather_single(self, calls: Collectives, output: Any, input: Any, opts: Any = None) -> Request:
         return self._work([output], calls.all_gather_single(output, input, self._may_overlap(calls, opts)))
 
     @_collective
     def all_gather_single_coalesced(
         self, calls: Collectives, outputs: list[Any], inputs: list[Any], opts: Any = None
-    ) -> Done:
+    ) -> Request:
         may_overlap = self._may_overlap(calls, opts)
         jobs = [calls.all_gather_single(*pair, may_overlap) for pair in _pairs(calls, outputs, inputs)]
         return self._work(outputs, _last(jobs))
 
     @_collective
-    def gather(self, calls: Collectives, outputs: list[Any], inputs: list[Any], opts: Any = None) -> Done:
+    def gather(self, calls: Collectives, outputs: list[Any], inputs: list[Any], opts: Any = None) -> Request:
         places = _only(outputs) if outputs else []
         calls.gather(places, _only(inputs), _root(opts))
-        return Done(places)
+        return Request(places)
 
     @_collective
-    def scatter(self, calls: Collectives, outputs: list[Any], inputs: list[Any], opts: Any = None) -> Done:
+    def scatter(self, calls: Collectives, outputs: list[Any], inputs: list[Any], opts: Any = None) -> Request:
         calls.scatter(_only(outputs), _only(inputs) if inputs else [], _root(opts))
-        return Done(outputs)
+        return Request(outputs)
 
     @_collective
-    def alltoall(self, calls: Collectives, outputs: list[Any], inputs: list[Any], opts: Any = None) -> Done:
+    def alltoall(self, calls: Collectives, outputs: list[Any], inputs: list[Any], opts: Any = None) -> Request:
         calls.all_to_all(outputs, inputs)
-        return Done(outputs)
+        return Request(outputs)
 
     @_collective
     def all_to_all_single(
-        self, calls: Collectives, output: Any, input: Any, output_sizes: list[int], input_sizes: list[int],
+        self,
+        calls: Collectives,
+        output: Any,
+        input: Any,
+        output_sizes: list[int],
+        input_sizes: list[int],
         opts: Any = None,
-    ) -> Done:  # fmt: skip
+    ) -> Request:
         calls.all_to_all_single(output, input, output_sizes, input_sizes)
-        return Done([output])
+        return Request([output])
 
     @_collective
-    def barrier(self, calls: Collectives, opts: Any = None) -> Done:
+    def barrier(self, calls: Collectives, opts: Any = None) -> Request:
         calls.check("dist.barrier()")
         if calls is self._calls:
             self._await_data()
-        return Done([])
+        return Request([])
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """The first rank has `timeout` to hear from the others, so that it is the one to name who is late."""
@@ -231,14 +244,14 @@ class ProcessGroup(GroupHooks):
             transport.most_seconds = float("inf")
 
     @never_compiled
-    def send(self, tensors: list[Any], destination: int, tag: int) -> Done:
+    def send(self, tensors: list[Any], destination: int, tag: int) -> Request:
         return self._messages.send(_only(tensors), destination, tag)
 
     @never_compiled
-    def recv(self, tensors: list[Any], source: int, tag: int) -> Done:
+    def recv(self, tensors: list[Any], source: int, tag: int) -> Request:
         return self._messages.receive(_only(tensors), source, tag)
 
-    def recv_anysource(self, tensors: list[Any], tag: int) -> Done:
+    def recv_anysource(self, tensors: list[Any], tag: int) -> Request:
         if self._ranks.size != 2:
             raise NotImplementedError(f"shardparam's recv needs a src in a group of {self._ranks.size} ranks")
         return self.recv(tensors, 1 - self._ranks.rank, tag)

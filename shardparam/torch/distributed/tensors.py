@@ -17,8 +17,12 @@ class _Memory:
         self._tensor = tensor
         strides = None if tensor.is_contiguous() else tuple(step * dtype.itemsize for step in tensor.stride())
         self.__array_interface__ = {
-            "data": (tensor.data_ptr(), False), "shape": shape, "strides": strides, "typestr": dtype.str, "version": 3,
-        }  # fmt: skip
+            "data": (tensor.data_ptr(), False),
+            "shape": shape,
+            "strides": strides,
+            "typestr": dtype.str,
+            "version": 3,
+        }
 
 
 @functools.cache

@@ -19,8 +19,8 @@ _FAILURE_POLL_SECONDS = 0.1
 _COMPLETER = ThreadPoolExecutor(1, f"{OWN_PREFIX}futures")
 
 
-class Done(dist.Work):
-    """A call whose results are in place."""
+class Request(dist.Work):
+    """The handle of a call. Unless a subclass says otherwise, its results are in place already."""
 
     def __init__(self, results: list[Any]) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class Done(dist.Work):
         return future
 
 
-class Moving(Done):
+class Moving(Request):
     """A checked call whose data moves in the background."""
 
     def __init__(self, results: list[Any], job: Job) -> None:

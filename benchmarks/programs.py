@@ -112,12 +112,14 @@ def sharded_memory(folder, layers, width):
 
 def memory(folder, scale):
     import shardparam as sp
-    from shardparam.checkpoint import catalog, merging, selection
+    from shardparam.checkpoint.reading.catalog import open_catalog
+    from shardparam.checkpoint.tools.merge import write_merged
+    from shardparam.checkpoint.tools.outputs import select
 
     def merge():
         if sp.world().rank == 0:
-            tensors = selection.select(catalog.open_catalog(f"{folder}/c"))
-            merging.merge(tensors, f"{folder}/out.safetensors", 0, lambda _: None)
+            tensors = select(open_catalog(f"{folder}/c"))
+            write_merged(tensors, f"{folder}/out.safetensors", 0, lambda _: None)
 
     tiny_job()  # loads Numba
     params = model(GPT2 * int(scale))

@@ -13,11 +13,11 @@ from shardparam.attributes.weight_norm import WeightNorm
 from shardparam.base.ambient import get_default_dtype, set_default_dtype, set_seed
 from shardparam.base.dtypes import named as _named
 from shardparam.base.errors import CheckpointError, CollectiveError
-from shardparam.checkpoint.loading import load
-from shardparam.checkpoint.pinning import checkpoint_exists
-from shardparam.checkpoint.saving import save
+from shardparam.checkpoint.reading.lazy_tensors import open_checkpoint
+from shardparam.checkpoint.reading.load import load
+from shardparam.checkpoint.reading.source import checkpoint_exists
 from shardparam.checkpoint.series import Checkpoints
-from shardparam.checkpoint.stored import open_checkpoint
+from shardparam.checkpoint.writing.save import save
 from shardparam.comm.communicator import Communicator
 from shardparam.gradients.sparse import SelectedRows
 from shardparam.init.meta import MetaTensor, initializer

@@ -9,7 +9,7 @@ import signal
 from unittest import mock
 
 import shardparam as sp
-from shardparam.checkpoint import folder
+from shardparam.checkpoint.disk import system
 
 
 def disk_is_full():
@@ -44,6 +44,6 @@ def failing(rank, number, fault, can_swap):
             stack.enter_context(mock.patch.object(os, name, guarded(getattr(os, name))))
         stack.enter_context(mock.patch.object(builtins, "open", opened))
         stack.enter_context(
-            mock.patch.object(folder, "_exchange", guarded(folder._exchange) if can_swap else lambda *_: False)
+            mock.patch.object(system, "exchange", guarded(system.exchange) if can_swap else lambda *_: False)
         )
         yield hit

@@ -2,8 +2,10 @@
 
 import ast
 import graphlib
+import sys
 
-from jobs import ROOT
+import pytest
+from jobs import ROOT, passes
 
 LEVELS = [
     {"base"},
@@ -13,7 +15,7 @@ LEVELS = [
     {"runtime", "slices"},
     {"gradients"},
     {"parameters"},
-    {"attributes"},
+    {"attributes", "hf"},
     {"optim", "checkpoint"},
     {"torch", "jax"},
     {""},
@@ -24,6 +26,13 @@ MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "shardparam").rglob("*.py")
 }
+CHECKPOINT_LEVELS = [
+    {"", "format.names", "format.tagged_json", "disk.system"},
+    {"format", "disk", "contents"},
+    {"reading"},
+    {"writing", "tools"},
+    {"series"},
+]
 
 
 def imports(module):
@@ -37,15 +46,26 @@ def imports(module):
             )
 
 
-def layer(module):
-    return f"{module}.".split(".")[1]
+def layer(module, package, levels):
+    """The level and the name of a module's layer in a package. A name covers all below it that has no own."""
+    parts = module.removeprefix(package).removeprefix(".").split(".")
+    names = [".".join(parts[:count]) for count in range(len(parts), 0, -1)]
+    return next((level, name) for name in names for level, its in enumerate(levels) if name in its)
 
 
-def test_a_layer_imports_only_from_those_before_it():
-    level = {name: k for k, names in enumerate(LEVELS) for name in names}
-    for module in MODULES:
-        for other in MODULES.keys() & imports(module):
-            assert layer(other) == layer(module) or level[layer(other)] < level[layer(module)], (module, other)
+@pytest.mark.parametrize(("package", "levels"), [("shardparam", LEVELS), ("shardparam.checkpoint", CHECKPOINT_LEVELS)])
+def test_a_layer_imports_only_from_those_before_it(package, levels):
+    inside = {module for module in MODULES if f"{module}.".startswith(f"{package}.")}
+    for module in inside:
+        for other in inside.intersection(imports(module)):
+            own, its = layer(module, package, levels), layer(other, package, levels)
+            assert own == its or its[0] < own[0], (module, other)
+
+
+def test_importing_the_package_and_hf_loads_no_other_framework():
+    modules = ", ".join(name for name in MODULES if name.startswith("shardparam.hf."))
+    code = f"import sys, {modules}; print(sorted({{'torch', 'transformers', 'peft'}} & sys.modules.keys()))"
+    assert passes([sys.executable, "-c", code]) == "[]\n"
 
 
 def test_there_is_no_import_cycle():

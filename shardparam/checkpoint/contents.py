@@ -1,23 +1,110 @@
-"""What `save` and `load` have in common: the variables by stored name, and failing on all ranks together."""
+"""What `save` and `load` have in common: their arguments as variables by key, and failing on all ranks together."""
 
 import contextlib
 import gc
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar, cast
 
 from shardparam.base.errors import CheckpointError, WrongTypeError
-from shardparam.checkpoint.pinning import as_path, file_errors
+from shardparam.checkpoint.disk.system import as_path, file_errors
+from shardparam.checkpoint.format.names import STATE_PREFIX
 from shardparam.comm.group import Details, Group
 from shardparam.parameters.members import Members
+from shardparam.parameters.stored_state import StoredState
 from shardparam.parameters.variable import Variable
 from shardparam.slices.interim import Use
 
 Result = TypeVar("Result")
 
 
+def stored_states(action: str, optimizer: Any) -> list[StoredState]:
+    """The states of what a user has passed as `optimizer`: nothing, an optimizer or average, or a list of them."""
+    if optimizer is None:
+        return []
+    states = []
+    for owner in optimizer if isinstance(optimizer, list | tuple) else [optimizer]:
+        if isinstance(owner, type) or not hasattr(owner, "stored_state"):
+            raise WrongTypeError(f"{action} takes an optimizer of sp.optim or a list of them, not {owner!r}")
+        states += owner.stored_state()
+    return states
+
+
+class Contents:
+    """The variables that one call saves or loads, each by its *key*: the name under which a save stores it.
+
+    Attributes:
+        variables: all of them, the members of `params` first.
+        state: those that belong to optimizers.
+        optional: the keys of the state that a checkpoint need not have.
+        details: what the ranks must agree on.
+    """
+
+    def __init__(self, action: str, use: Use, path: Any, members: Members, optimizer: Any) -> None:
+        members.begin(action, use)
+        self.action, self.path, self.members, self.world = action, as_path(path), members, members.world
+        self.stored_states = stored_states(action, optimizer)
+        self.state: dict[str, Variable] = {}
+        self.optional: set[str] = set()
+        kinds: Counter[str] = Counter()
+        for stored in self.stored_states:
+            kinds[stored.kind] += 1
+            number = kinds[stored.kind] if kinds[stored.kind] > 1 else ""
+            self._add_state(f"{STATE_PREFIX}{stored.kind}{number}/", stored)
+        if taken := members.by_key.keys() & self.state.keys():
+            raise ValueError(f"the parameter name {min(taken)!r} is that of optimizer state; rename it")
+        self.variables = members.by_key | self.state
+        for variable in self.variables.values():
+            variable.slice.refuse_empty()
+            variable.slice.check_use(use, action)
+        self.details = members.details + Details.of(f"{key!r} {v.slice.declaration}" for key, v in self.state.items())
+
+    def _add_state(self, prefix: str, stored: StoredState) -> None:
+        if any(key.startswith(prefix) for key in self.state):
+            raise ValueError(f"the states of two optimizers would both be stored as {prefix!r}; rename a rule")
+        by_key = {prefix + v.name: v for v in (*stored.required, *stored.optional)}
+        self.state |= dict(sorted(by_key.items()))
+        self.optional |= {prefix + v.name for v in stored.optional}
+
+    def leave_out(self, state_keys: Iterable[str]) -> None:
+        """Drop some optional state."""
+        for key in state_keys:
+            del self.state[key], self.variables[key]
+
+    def together(self, phase: str, work: Callable[[], Result]) -> Result:
+        """Collective over the world: run a phase of the call here, and raise on every rank if it fails on any."""
+        return together(self.world, f"{self.action}: {phase}", f"{self.action} {self.path}", work)
+
+
+def together(world: Group, call: str, action: str, work: Callable[[], Result]) -> Result:
+    """Collective over the world: run `work` here, and raise on every rank if it fails on any.
+
+    `call` is for the call check, and `action` completes "cannot ..." for an error of the system.
+    """
+    result, failure, cause = None, None, None
+    try:
+        with file_errors(action):
+            result = work()
+    except CheckpointError as error:
+        failure, cause = type(error)(with_rank(world, str(error))), error.__cause__
+    if first := world.agree(call, failure, lambda a, b: a or b):
+        raise first from cause
+    return cast(Result, result)
+
+
+def with_rank(world: Group, message: str) -> str:
+    """The message of a failure here, as other ranks should see it."""
+    return f"{message} (on rank {world.rank})" if world.size > 1 else message
+
+
+def finish_background_save(world: Group) -> None:
+    """Collective over the world, if a save is under way in the background: wait for it, and raise if it has failed."""
+    if background_save := world.transport.home.saves.get(world):
+        background_save.wait()
+
+
 @contextlib.contextmanager
-def without_collections() -> Iterator[None]:
+def paused_garbage_collection() -> Iterator[None]:
     """A checkpoint takes dozens of small objects for each tensor, which would set off full garbage collections."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -26,66 +113,3 @@ def without_collections() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def finish_saving(world: Group) -> None:
-    """Collective over the world, if a save is under way in the background: wait for it, and raise if it has failed."""
-    if saving := world.transport.home.saves.get(world):
-        saving.wait()
-
-
-def _listed(action: str, optimizer: Any) -> list[Any]:
-    owners = [] if optimizer is None else list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
-    for owner in owners:
-        if isinstance(owner, type) or not hasattr(owner, "stored_state"):
-            raise WrongTypeError(f"{action} takes an optimizer of sp.optim or a list of them, not {owner!r}")
-    return owners
-
-
-class Contents:
-    def __init__(self, action: str, use: Use, path: Any, members: Members, optimizer: Any) -> None:
-        members.begin(action, use)
-        self.action, self.path, self.world = action, as_path(path), members.world
-        self.members = members
-        self.state: dict[str, Variable] = {}
-        self.optional: set[str] = set()
-        self.stored = [stored for owner in _listed(action, optimizer) for stored in owner.stored_state()]
-        kinds: Counter[str] = Counter()
-        for kind, required, optional, _ in self.stored:
-            kinds[kind] += 1
-            prefix = f"optimizer/{kind}{kinds[kind] if kinds[kind] > 1 else ''}/"
-            if any(key.startswith(prefix) for key in self.state):
-                raise ValueError(f"the states of two optimizers would both be stored as {prefix!r}; rename a rule")
-            self.state |= dict(sorted({prefix + v.name: v for v in (*required, *optional)}.items()))
-            self.optional |= {prefix + v.name for v in optional}
-        self.variables = members.by_key | self.state
-        for key in members.by_key.keys() & self.state.keys():
-            raise ValueError(f"the parameter name {key!r} is that of optimizer state; rename it")
-        for variable in self.variables.values():
-            variable.slice.refuse_empty()
-            variable.slice.check_use(use, action)
-        self.details = members.details + Details.of(f"{key!r} {v.slice.declaration}" for key, v in self.state.items())
-
-    def together(self, phase: str, work: Callable[[], Result]) -> Result:
-        return together(self.world, self.action, self.path, work, phase)
-
-
-def together(world: Group, action: str, path: str, work: Callable[[], Result], phase: str = "") -> Result:
-    """Collective over the world: run `work` here, and raise on every rank if it fails on any."""
-    result, failure = None, None
-    try:
-        with file_errors(f"{action} {path}"):
-            result = work()
-    except CheckpointError as error:
-        failure = error
-    message = failure and f"{failure}{f' (on rank {world.rank})' * (world.size > 1)}"
-    call = f"{action}: {phase}".removesuffix(": ")
-    if first := world.agree(call, failure and type(failure)(message), lambda a, b: a or b):
-        raise first from (failure and failure.__cause__)
-    return result  # type: ignore[return-value]
-
-
-def layout_record(variable: Variable) -> Any:
-    """A layerwise variable's layout, as the manifest has it."""
-    layout = variable.layout
-    return layout and [list(layout.dev_mat), [list(e) if isinstance(e, tuple) else e for e in layout.tensor_map]]

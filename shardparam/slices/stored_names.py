@@ -10,6 +10,7 @@ _IN_A_NAME = re.compile(rf"({'|'.join(WRAPPERS)})\.")
 
 
 def without_wrappers(name: str) -> str:
+    """The name that a tensor has in the model without those submodules."""
     return _IN_A_NAME.sub("", name)
 
 
@@ -25,5 +26,9 @@ class StoredNames(ABC):
         """The other names under which the library would find a weight in a file."""
 
     @abstractmethod
-    def contradiction(self, stored_name: str) -> str | None:
-        """How a stored name that the model lacks shows another architecture, if it does."""
+    def contradiction(self, name: str) -> str | None:
+        """Why a file with a tensor that the model lacks, and would call `name`, is of another model, if it is."""
+
+    @abstractmethod
+    def adapters(self) -> list[dict[str, Any]]:
+        """What a save must note, as JSON data, for the model's adapters to be folded into its weights later."""

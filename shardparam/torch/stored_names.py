@@ -1,20 +1,18 @@
 """The names under which a file may hold a module's tensors."""
 
-import re
 from typing import Any
 
 import torch
 
-from shardparam.slices.stored_names import WRAPPERS, StoredNames
+from shardparam.hf import adapters, weight_names
+from shardparam.slices.stored_names import WRAPPERS, StoredNames, without_wrappers
 from shardparam.torch.internals import registries
 
 _CONTAINERS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.ParameterList)
-_NOW_COMPUTED = ("rotary_emb.inv_freq", "position_ids")  # buffers that Hugging Face's models once stored
-_OLD_NAMES = [("LayerNorm.weight", "LayerNorm.gamma"), ("LayerNorm.bias", "LayerNorm.beta")]  # as BERT's files have
 
 
 class ModuleNames(StoredNames):
-    """Matches a PyTorch module's `state_dict` with the names in a file."""
+    """Matches a PyTorch module's `state_dict` with the names in a file. `tied` has each slice's other names."""
 
     def __init__(self, module: Any, tied: dict[Any, list[str]]) -> None:
         self.module, self._tied = module, tied
@@ -22,48 +20,37 @@ class ModuleNames(StoredNames):
     def other_names(self, slice: Any) -> list[str]:
         return self._tied[slice]
 
-    @property
-    def _base_prefix(self) -> str:
-        """Under which a Hugging Face model with a head holds its base model. Either loads the other's files."""
-        prefix = getattr(_unwrapped(self.module), "base_model_prefix", None)
-        return f"{prefix}." if isinstance(prefix, str) and prefix else ""
-
     def spellings(self, name: str) -> list[str]:
-        if not (prefix := self._base_prefix):
-            return []
-        names = [name, name.removeprefix(prefix) if name.startswith(prefix) else prefix + name]
-        return names + [name.removesuffix(new) + old for name in names for new, old in _OLD_NAMES if name.endswith(new)]
+        return weight_names.spellings(_unwrapped(self.module), name)
 
-    def contradiction(self, stored_name: str) -> str | None:
-        prefix, root = self._base_prefix, _unwrapped(self.module)
-        if any(re.search(p, stored_name) for p in getattr(root, "_keys_to_ignore_on_load_unexpected", None) or ()):
-            return None
-        children, first = registries(root)[2], stored_name.partition(".")[0]
-        if prefix and first not in children:
-            stored_name = prefix + stored_name if prefix[:-1] in children else stored_name.removeprefix(prefix)
-        *path, leaf = stored_name.split(".")
-        if stored_name.endswith(_NOW_COMPUTED):
-            return None
-        owner = _unwrapped(self.module)
-        for depth, part in enumerate([*path, leaf]):
-            rest = ".".join([*path, leaf][depth:])
-            if any(re.search(p, rest) for p in getattr(owner, "_keys_to_ignore_on_load_unexpected", None) or ()):
+    def contradiction(self, name: str) -> str | None:
+        owner, parts, is_in_head = _unwrapped(self.module), name.split("."), False
+        for depth, part in enumerate(parts):
+            if weight_names.is_ignored(owner, ".".join(parts[depth:])):
                 return None
-            where = repr(".".join(path[:depth])) if depth else "the module"
-            if part not in registries(owner)[2]:
-                if isinstance(owner, _CONTAINERS) and part.isdecimal():
-                    return f"{where} has only {len(owner)} members"
-                return f"{where} has no {leaf!r}" if depth and depth == len(path) and not _has(owner, leaf) else None
-            owner = _unwrapped(registries(owner)[2][part])
+            is_in_head = is_in_head or weight_names.is_head(owner, part)
+            parameters, _, children = registries(owner)
+            if children.get(part) is not None:
+                owner = _unwrapped(children[part])
+                continue
+            where = repr(".".join(parts[:depth])) if depth else "the module"
+            if isinstance(owner, _CONTAINERS) and part.isdecimal():
+                return f"{where} has only {len(owner)} members"
+            if depth < len(parts) - 1:
+                return None if is_in_head else f"{where} has no submodule {part!r}"
+            # A name without a dot may be a variable that was saved beside the module.
+            is_modules = depth > 0 or part in parameters
+            return f"{where} has no {part!r}" if is_modules and getattr(owner, part, None) is None else None
         return None
 
-
-def _has(owner: Any, attribute: str) -> bool:
-    return getattr(owner, attribute, None) is not None
+    def adapters(self) -> list[dict[str, Any]]:
+        modules = ((without_wrappers(path), module) for path, module in self.module.named_modules())
+        ties = ([without_wrappers(n) for n in (slice.name, *others)] for slice, others in self._tied.items() if others)
+        return adapters.describe(modules, ties)
 
 
 def _unwrapped(module: Any) -> Any:
-    """Within the wrappers whose own names a `state_dict` or a load leaves out."""
-    while module is not None and (inner := registries(module)[2].keys() & WRAPPERS):
+    """The module inside the wrappers whose own names a `state_dict` or a load leaves out."""
+    while inner := registries(module)[2].keys() & WRAPPERS:
         module = registries(module)[2][inner.pop()]
-    return module if module is not None else torch.nn.Identity()
+    return module

@@ -7,7 +7,7 @@ from expect import DATA, FLOATS, close, matrix_layouts, noise, same_bits, two_ax
 from safetensors import safe_open
 
 import shardparam as sp
-from shardparam.checkpoint import pinning
+from shardparam.checkpoint.reading import source
 
 DTYPES = [*FLOATS, np.int8, np.uint16, np.int64, bool]
 
@@ -31,7 +31,7 @@ def test_every_dtype_between_every_two_layouts(shared_tmp_path):
         for new in layouts:
             never = sp.init.PerShard(lambda rng, shape: 1 / 0)
             params = [sp.Parameter(sp.initializer(never, (67, 71), dtype), layout=new) for dtype in DTYPES]
-            assert sp.load(path, params) == {"loss": 0.5, "é": [1]}
+            assert sp.load(path, params) == {"loss": 0.5, "é": (1,)}
             for p, value in zip(params, values):
                 same_bits(p.data, value[p.slices])
         covered = np.zeros((67, 71), int)
@@ -171,14 +171,17 @@ def test_odd_arrays_are_stored_by_their_values(tmp_path):
 @pytest.mark.ranks(6)
 def test_stored_tensors_slice_lazily_and_outlive_a_later_save(shared_tmp_path, monkeypatch):
     mesh, path, whole = two_axes(), shared_tmp_path / "c", noise(0, (7, 5, 6))
-    monkeypatch.setattr("shardparam.checkpoint.reading._READ_BYTES", 32)
+    monkeypatch.setattr("shardparam.checkpoint.reading.reads._READ_BYTES", 32)
     sp.save(path, [sp.Parameter(whole, "w", layout=mesh.layout("tp", None, "dp"))])
     stored = sp.open_checkpoint(path)["w"]
     sp.save(path, [sp.Parameter(-whole, "w")])
     for view in (
-        lambda x: x[3], lambda x: x[1:, -1, :4].T, lambda x: x.transpose(2, 0, 1)[..., 2][2:99],
-        lambda x: x[5:2, 0], lambda x: x.T[-2].astype(np.float32),
-    ):  # fmt: skip
+        lambda x: x[3],
+        lambda x: x[1:, -1, :4].T,
+        lambda x: x.transpose(2, 0, 1)[..., 2][2:99],
+        lambda x: x[5:2, 0],
+        lambda x: x.T[-2].astype(np.float32),
+    ):
         assert isinstance(view(stored), sp.MetaTensor)
         same_bits(view(stored).read(), view(whole))
         p = sp.Parameter(view(stored), "q", layout=mesh.layout("dp", "tp"))
@@ -224,7 +227,7 @@ def test_a_rank_reads_its_own_part_of_the_headers_and_opens_only_the_files_that_
         return w.data
 
     sp.simulate(work, sp.save, ranks=20)
-    opened, pin_file = [], pinning.pin_file
-    monkeypatch.setattr(pinning, "pin_file", lambda path: opened.append(path) or pin_file(path))
+    opened, hold_file = [], source.hold_file
+    monkeypatch.setattr(source, "hold_file", lambda path: opened.append(path) or hold_file(path))
     assert np.array_equal(np.hstack(sp.simulate(work, sp.load, ranks=20)), np.arange(40))
     assert len(opened) == 20

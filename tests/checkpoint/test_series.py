@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 import warnings
+from pathlib import Path
 
 import jobs
 import numpy as np
@@ -16,7 +17,8 @@ from disks import disk_is_full, failing, kill
 from expect import noise, peak_memory, same_bits
 
 import shardparam as sp
-from shardparam.checkpoint import manifest, shard
+from shardparam.checkpoint.format import manifest
+from shardparam.checkpoint.writing import shard
 
 
 def trainer():
@@ -68,10 +70,11 @@ def test_the_snapshot_is_one_copy_of_what_the_rank_writes(tmp_path):
 
 def fill_the_disk(monkeypatch, is_report_too):
     def refusing(function, ending):
-        return lambda path, *args: disk_is_full() if path.endswith(ending) else function(path, *args)
+        return lambda path, *args: disk_is_full() if str(path).endswith(ending) else function(path, *args)
 
     monkeypatch.setattr(shard, "write_file", refusing(shard.write_file, "1.safetensors"))
-    monkeypatch.setattr(manifest, "write_json", refusing(manifest.write_json, "1.report" if is_report_too else "?"))
+    if is_report_too:
+        monkeypatch.setattr(Path, "write_text", refusing(Path.write_text, "1.pending"))
 
 
 @pytest.mark.parametrize("is_report_too", [False, True])
@@ -109,7 +112,7 @@ def test_a_failure_in_the_background_is_raised_and_loses_nothing(when, is_report
 )
 def test_the_end_of_a_job_during_a_background_save(ending, cause, steps, tmp_path):
     code = f"""
-        from shardparam.checkpoint import shard
+        from shardparam.checkpoint.writing import shard
         rank, runs, params, is_full = sp.world().rank, sp.Checkpoints(sys.argv[1]), [sp.Parameter(np.ones(9999))], False
         runs.save(1, params)
         def slowly(path, *args, write=shard.write_file):
@@ -150,7 +153,11 @@ def flip_a_byte(path):
     file.write_bytes(file.read_bytes()[:-1] + b"!")
 
 
-DAMAGE = [flip_a_byte, lambda path: (path / manifest.NAME).unlink(), lambda path: next(path.glob("*.safe*")).unlink()]
+DAMAGE = [
+    flip_a_byte,
+    lambda path: (path / "shardparam.json").unlink(),
+    lambda path: next(path.glob("*.safe*")).unlink(),
+]
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

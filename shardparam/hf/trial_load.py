@@ -1,0 +1,97 @@
+"""Asking transformers whether some weights would open as a model, by loading their shapes on the meta device.
+
+Its own code thus renames, fuses and ties them. This file has all the private names of transformers that this takes.
+"""
+
+import contextlib
+import copy
+import importlib
+import warnings
+from collections.abc import Iterator
+from operator import methodcaller
+from typing import Any, NamedTuple
+
+from shardparam.layout.boxes import Shape
+
+
+class Trial(NamedTuple):
+    """How weights have loaded into one class of model."""
+
+    architecture: str
+    missing: list[str]  # they would be left random
+    unused: list[str]
+    misshapen: list[str]  # each with both shapes, in words
+    has_both_embeddings: bool  # the input's and the head's, although the configuration ties them
+
+    @property
+    def faults(self) -> int:
+        return len(self.missing) + len(self.unused) + len(self.misshapen)
+
+
+def trials(folder: str, shapes: dict[str, Shape], untie: bool = False) -> Iterator[Trial]:
+    """Load weights of these shapes into each class that takes the folder's configuration, those that it names first.
+
+    There are none if transformers is not installed, or does not know the model. A folder's own code is never run.
+    """
+    try:
+        import transformers
+        import transformers.core_model_loading
+    except ImportError:
+        return
+    try:
+        with _silence(transformers):
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            classes = _classes(transformers, config)
+    except Exception:  # each model checks its configuration in its own way
+        return
+    if untie:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    for kind in classes:
+        try:
+            with _silence(transformers):
+                trial = _load(kind, copy.deepcopy(config), shapes)
+        except Exception:  # not every head can be built from every configuration
+            continue
+        yield trial
+
+
+def _classes(transformers: Any, config: Any) -> list[type]:
+    source = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
+    names = [name for name in source.__all__ if not name.endswith("PreTrainedModel")]
+    declared = [name for name in config.architectures or [] if hasattr(transformers, name)]
+    classes = [getattr(transformers, name, None) for name in dict.fromkeys(declared + names)]
+    return [kind for kind in classes if kind and getattr(kind, "config_class", None) is type(config)]
+
+
+def _load(kind: type, config: Any, shapes: dict[str, Shape]) -> Trial:
+    import torch
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import convert_and_load_state_dict_in_model
+    from transformers.modeling_utils import LoadStateDictConfig
+
+    with torch.device("meta"):
+        model = kind(config)
+        weights = {name: torch.empty(shape) for name, shape in shapes.items()}
+    settings = LoadStateDictConfig(device_map={"": "meta"}, weight_mapping=get_model_conversion_mapping(model))
+    info, _ = convert_and_load_state_dict_in_model(model, weights, settings, None)
+    has_both = any(info.missing_keys.isdisjoint(pair) for pair in model.all_tied_weights_keys.items())
+    model.tie_weights(missing_keys=info.missing_keys, recompute_mapping=False)
+    methodcaller("_adjust_missing_and_unexpected_keys", info)(model)
+    misshapen = {name: f"{name!r} as {tuple(own)}, not {tuple(stored)}" for name, stored, own in info.mismatched_keys}
+    missing = sorted(info.missing_keys - misshapen.keys())
+    return Trial(kind.__name__, missing, sorted(info.unexpected_keys), sorted(misshapen.values()), has_both)
+
+
+@contextlib.contextmanager
+def _silence(transformers: Any) -> Iterator[None]:
+    logging = transformers.logging
+    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    with warnings.catch_warnings(action="ignore"):
+        logging.disable_progress_bar()
+        try:
+            yield
+        finally:
+            logging.set_verbosity(verbosity)
+            if has_bars:
+                logging.enable_progress_bar()

@@ -23,7 +23,16 @@ if [ -z "${MPI_TYPE:-}" ]; then  # `srun --mpi=list` shows the choices
     if [ "$vendor" = "Open MPI" ]; then MPI_TYPE=pmix; else MPI_TYPE=pmi2; fi
 fi
 
-srun --mpi="$MPI_TYPE" --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 "$python" "$@" &
+# torchrun's variables, as `shardparam run` sets them. Rank 0 runs on the node of this script.
+export MASTER_ADDR=${MASTER_ADDR:-$(hostname)}
+export MASTER_PORT=${MASTER_PORT:-$("$python" -c 'from shardparam.cli import rendezvous; print(rendezvous.free_port())')}
+as_rank='IFS=, read -ra here <<<"$SLURM_GTIDS"
+place="RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_STEP_NUM_TASKS LOCAL_RANK=$SLURM_LOCALID LOCAL_WORLD_SIZE=${#here[@]}"
+export $place SHARDPARAM_CHOSEN="${SHARDPARAM_CHOSEN:-} $place MASTER_ADDR=$MASTER_ADDR MASTER_PORT=$MASTER_PORT"
+exec "$@"'
+
+srun --mpi="$MPI_TYPE" --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 \
+    bash -c "$as_rank" rank "$python" "$@" &
 step=$! is_out_of_time=
 trap 'is_out_of_time=1; kill -USR1 "$step"' USR1
 until wait "$step"; do  # the signal ends a wait too

@@ -15,6 +15,20 @@ from shardparam.cli import installation
 
 ROOT = Path(__file__).parent.parent
 RANK = "int(os.environ.get('PMI_RANK') or os.environ['OMPI_COMM_WORLD_RANK'])"  # for a script that has not joined
+# For a script: rank 0 listens where torchrun's variables say, and each rank prints its numbers once they have all met.
+MEETING = """
+    import socket
+    names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
+    numbers, world = [int(os.environ[name]) for name in names], sp.world()
+    assert numbers[:2] == [world.rank, world.size]
+    place = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    if world.rank == 0:
+        server = socket.create_server(place)
+    world.barrier()
+    socket.create_connection(place, 10).close()
+    world.barrier()
+    sys.stdout.write(f"met {numbers}\\n")
+    """
 mpi = functools.cache(installation.find)
 
 
@@ -54,6 +68,11 @@ def passes(command, **options):
 
 def cli(*words):
     return [sys.executable, "-m", "shardparam", *words]
+
+
+def met(out):
+    """The numbers that the ranks of `MEETING` have printed, by rank."""
+    return sorted(ast.literal_eval(line[4:]) for line in out.splitlines() if line.startswith("met "))
 
 
 def launch(how, ranks, *words):

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import pty
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -116,6 +117,15 @@ def test_a_job_with_workers_saves_when_it_is_warned_or_cancelled(words, cluster,
     jobs.run(["scancel", job], env=cluster)  # after the warning it was queued again
     assert "Error" not in out.read_text() and preemption.has_saved(tmp_path), out.read_text()
     assert jobs.survivors(tmp_path) == []
+
+
+@pytest.mark.parametrize("how", ["batch script", "run"])
+def test_ranks_get_torchruns_variables(how, cluster, tmp_path):
+    path, out = jobs.script(tmp_path, jobs.MEETING), tmp_path / "out"
+    *sbatch, script = submitting(out)
+    words = [script, path] if how == "batch script" else ["--wrap", shlex.join(map(str, jobs.launch("run", 2, path)))]
+    jobs.run([*sbatch, "--wait", *words], env=cluster)
+    assert jobs.met(out.read_text()) == [[0, 2, 0, 2], [1, 2, 1, 2]], out.read_text()
 
 
 def test_commands_work_in_an_interactive_shell(cluster, tmp_path):

@@ -4,7 +4,7 @@ This module needs only the standard library, since a rank runs it before NumPy l
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _CHOSEN = "SHARDPARAM_CHOSEN"  # our choices, as in "OMP_NUM_THREADS=4 RANK=0"; launch/slurm.sbatch writes it too
@@ -19,6 +19,12 @@ def choose(values: Mapping[str, str]) -> None:
     """Set variables, and note that they are our choice."""
     os.environ.update(values)
     os.environ[_CHOSEN] = " ".join(f"{name}={value}" for name, value in {**_choices(), **values}.items())
+
+
+def withdraw(names: Iterable[str]) -> None:
+    """Unset those of these variables that are our choice."""
+    for name in (os.environ.keys() - users_own().keys()).intersection(names):
+        del os.environ[name]
 
 
 def users_own() -> dict[str, str]:

@@ -13,7 +13,7 @@ from typing import NoReturn
 import numpy as np
 
 from shardparam.base import ambient, environment
-from shardparam.cli import hostfile, installation, relay
+from shardparam.cli import hostfile, installation, relay, rendezvous
 from shardparam.cli.script import load_script
 from shardparam.runtime import launcher
 from shardparam.runtime.process_state import ProcessState
@@ -73,29 +73,52 @@ def _simulated(ranks: int, per_host: int | None, words: list[str], module: bool)
     return 0
 
 
-def run(args: argparse.Namespace) -> int:
-    words = args.script[1:] if args.script[0] == "--" else args.script
-    for path in (None if args.module else words[0], args.hostfile):
-        if path and not os.path.isfile(path):
-            hint = "; name the script alone, without python" if Path(path).name.startswith("python") else ""
-            if path.isidentifier() and importlib.util.find_spec(path):
-                hint = f"; to run the module, write -m {path}"
-            sys.exit(f"shardparam: there is no file {path!r}{hint}")
-    if (launch := launcher.launch()) and (launch.size or 1) > 1:
-        sys.exit("shardparam: `run` starts the ranks itself; under mpirun or srun, start `python script.py`")
-    if args.simulate:
-        return _simulated(args.ranks, args.ranks_per_host, words, args.module)
+def _check_file(path: str) -> None:
+    if os.path.isfile(path):
+        return
+    hint = "; name the script alone, without python" if Path(path).name.startswith("python") else ""
+    if path.isidentifier() and importlib.util.find_spec(path):
+        hint = f"; to run the module, write -m {path}"
+    sys.exit(f"shardparam: there is no file {path!r}{hint}")
+
+
+def _become_mpiexec(args: argparse.Namespace, words: list[str]) -> NoReturn:
     try:
         mpi = installation.find()
     except installation.NotInstalled as error:
         sys.exit(f"shardparam: {error}")
     try:
-        hosts = args.hostfile and hostfile.rewritten(args.hostfile, mpi.is_open_mpi)
+        hosts = hostfile.read(args.hostfile) if args.hostfile else []
     except (ValueError, OSError) as error:
         sys.exit(f"shardparam: cannot use the hostfile {args.hostfile}: {error}")
-    command = installation.launch_command(mpi, args.ranks, hosts, args.mpi_arg)
-    # mpiexec splits its command line at a lone colon, so the script's words travel in one argument.
-    command += [sys.executable, "-P", _RANK, repr([args.module, *words])]
+
+    def launching(ranks: int) -> list[str]:
+        path = hostfile.write(hosts, mpi.is_open_mpi) if hosts else None
+        return installation.launch_command(mpi, ranks, path, args.mpi_arg)
+
+    # The variables that torchrun gives all ranks alike. The ranks add their own, and see whether they share a host.
+    variables = launcher.environment_for_new_job()
+    given = {name: variables[name] for name in ("MASTER_ADDR", "MASTER_PORT") if name in variables}
+    of_job = {"WORLD_SIZE": str(args.ranks), "MASTER_PORT": str(rendezvous.free_port())}
+    if len(given) < 2 and (hosts or args.mpi_arg or rendezvous.has_host_list(variables)):
+        of_job |= rendezvous.ask_rank_0(launching(1), [host.name for host in hosts], variables)
+    on_one_host = {"MASTER_ADDR": rendezvous.LOOPBACK}
+    # mpiexec splits its command line at a lone colon, so all this travels in one argument.
+    orders = repr([args.module, words, of_job | given, on_one_host | given])
+    command = [*launching(args.ranks), sys.executable, "-P", _RANK, orders]
     if mpi.is_open_mpi:
         relay.start(args.ranks)
-    os.execve(command[0], command, launcher.environment_for_new_job())
+    os.execve(command[0], command, variables)
+
+
+def run(args: argparse.Namespace) -> int:
+    words = args.script[1:] if args.script[0] == "--" else args.script
+    if not args.module:
+        _check_file(words[0])
+    if args.hostfile:
+        _check_file(args.hostfile)
+    if (launch := launcher.launch()) and (launch.size or 1) > 1:
+        sys.exit("shardparam: `run` starts the ranks itself; under mpirun or srun, start `python script.py`")
+    if args.simulate:
+        return _simulated(args.ranks, args.ranks_per_host, words, args.module)
+    _become_mpiexec(args, words)

@@ -21,6 +21,7 @@ _LAUNCHERS = [
 ]
 _OF_MPIEXEC = ("OMPI_COMM_WORLD_RANK", "MPI_LOCALNRANKS")  # which srun never sets
 _TORCHRUN = "TORCHELASTIC_RUN_ID"
+_OF_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh", "csh", "tcsh", "fish", "busybox")
 
 
@@ -92,6 +93,8 @@ def launch() -> Launch | None:
             claim = os.environ.get(_CLAIM, "").partition(" ")
             if claim[2] == repr(found) and claim[0] != str(os.getpid()):
                 return None
+            if claim[2] not in ("", repr(found)):
+                environment.withdraw(_OF_TORCHRUN)  # they describe the job that has started this one
             os.environ[_CLAIM] = f"{os.getpid()} {found!r}"
             return found
     return None

@@ -19,12 +19,12 @@ SIZE = "print(sp.world().size)"
 def test_a_hostfile_may_be_in_either_format_as_editors_save_it(is_open_mpi, expected, tmp_path):
     path = tmp_path / "hosts"
     path.write_bytes("\ufeff# ours\r\na:2  # head\r\n\r\n\tb slots = 3 max_slots=4\r\nc\r\n::1 slots=1".encode())
-    with open(hostfile.rewritten(path, is_open_mpi)) as file:
+    with open(hostfile.write(hostfile.read(path), is_open_mpi)) as file:
         assert file.read() == expected
     for line in "a:two", "a slots=0", "a 4", "a:2 slots=3", "slots=2":
         path.write_text(f"fine\n{line}")
         with pytest.raises(ValueError, match="line 2"):
-            hostfile.rewritten(path, is_open_mpi)
+            hostfile.read(path)
 
 
 @pytest.mark.launches
@@ -50,20 +50,78 @@ def test_the_users_binding_wins(tmp_path):
     assert jobs.passes(jobs.launch("run", 1, "--mpi-arg=--bind-to", "--mpi-arg=hwthread", path)) == "1\n"
 
 
-@pytest.mark.launches
-def test_settings_reach_a_host_whose_shell_has_none(tmp_path):
-    shell, names = tmp_path / "ssh", ["OMP_NUM_THREADS", "PYTHONPATH", "NUMBA_CACHE_DIR", "SHARDPARAM_REPORT_SECONDS"]
+def on_hosts(lines, folder):
+    """The words that start ranks on hosts which are all this one, through a shell that has no settings."""
+    shell = folder / "ssh"
     shell.write_text(
-        '#!/bin/sh\nwhile [ "$1" != elsewhere ]; do shift; done; shift\nexec env -i PATH="$PATH" HOME=. sh -c "$*"\n'
+        '#!/bin/sh\nuntil [ "${1#elsewhere}" != "$1" ]; do shift; done; shift\n'
+        'exec env -i PATH="$PATH" HOME=. TMPDIR="$(mktemp -d -p "$PWD")" sh -c "$*"\n'
     )
     shell.chmod(0o755)
-    (tmp_path / "hosts").write_text("elsewhere:1")
-    words = (
-        ["--mca", "plm_rsh_agent", shell] if jobs.mpi().is_open_mpi else ["-launcher", "ssh", "-launcher-exec", shell]
-    )
+    (folder / "hosts").write_text(lines)
+    words = ["-launcher", "ssh", "-launcher-exec", shell]
+    if jobs.mpi().is_open_mpi:
+        words = ["--mca", "plm_rsh_agent", shell]
+    return ["--hostfile", folder / "hosts", *(f"--mpi-arg={word}" for word in words)]
+
+
+@pytest.mark.launches
+def test_settings_reach_a_host_whose_shell_has_none(tmp_path):
+    names = ["OMP_NUM_THREADS", "PYTHONPATH", "NUMBA_CACHE_DIR", "SHARDPARAM_REPORT_SECONDS", "MASTER_PORT"]
     path = jobs.script(tmp_path, f"print(*map(os.environ.get, {names}))")
-    command = jobs.launch("run", 1, "--hostfile", tmp_path / "hosts", *(f"--mpi-arg={word}" for word in words), path)
-    assert jobs.passes(command, env=dict.fromkeys(names, "3"), cwd=tmp_path) == "3 3 3 3\n"
+    command = jobs.launch("run", 1, *on_hosts("elsewhere:1", tmp_path), path)
+    env = dict.fromkeys(names, "3") | {"PYTHONPATH": str(jobs.ROOT)}
+    assert jobs.passes(command, env=env, cwd=tmp_path) == f"3 {jobs.ROOT} 3 3 3\n"
+
+
+@pytest.mark.launches
+@pytest.mark.parametrize(
+    "inherited", [{}, {"TORCHELASTIC_RUN_ID": "x", "RANK": "5", "WORLD_SIZE": "8", "MASTER_PORT": "?"}]
+)
+def test_ranks_get_torchruns_variables(inherited, tmp_path):
+    out = jobs.passes(jobs.launch("run", 2, jobs.script(tmp_path, jobs.MEETING)), env=inherited)
+    assert jobs.met(out) == [[0, 2, 0, 2], [1, 2, 1, 2]]
+
+
+@pytest.mark.launches
+def test_ranks_on_several_hosts_get_their_local_numbers_and_one_meeting_place(tmp_path):
+    names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
+    code = f"print(*map(os.environ.get, {names}))\nsp.runtime.job.release()"
+    command = jobs.launch("run", 3, *on_hosts("elsewhere:2\nelsewhere2:1", tmp_path), jobs.script(tmp_path, code))
+    lines = sorted(line.split() for line in jobs.passes(command, cwd=tmp_path).splitlines())
+    assert [line[:3] for line in lines] == [list("030"), list("131"), list("230")]
+    if not jobs.mpi().is_open_mpi:  # which counts a host's ranks by its name, and these hosts have one
+        assert [line[3] for line in lines] == list("221")
+    assert {(address, port) for *_, address, port in lines} == {(os.uname().nodename, lines[0][5])}
+
+
+@pytest.mark.launches
+def test_a_script_for_torchrun_runs_unchanged(tmp_path):
+    pytest.importorskip("torch")
+    (tmp_path / "ddp.py").write_text(
+        "import torch, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "dist.all_reduce(total := torch.tensor(dist.get_rank() + 1))\n"
+        "print(total.item())\n"
+        "dist.destroy_process_group()\n"
+    )
+    assert jobs.passes(jobs.launch("run", 2, tmp_path / "ddp.py")) == "3\n3\n"
+
+
+@pytest.mark.launches
+def test_what_a_rank_starts_is_not_taken_for_torchruns_and_gets_variables_of_its_own(tmp_path):
+    inner = jobs.script(tmp_path, jobs.MEETING, "inner.py")
+    alone = jobs.script(tmp_path, "print('alone', sp.world().size)", "alone.py")
+    code = f"""
+    import subprocess
+    if world.rank == 0:  # it holds its job's port
+        for command in {[list(map(str, jobs.launch("run", 3, inner))), [sys.executable, str(alone)]]}:
+            subprocess.run(command, check=True, stdin=subprocess.DEVNULL)
+    world.barrier()
+    """
+    out = jobs.passes(jobs.launch("run", 2, jobs.script(tmp_path, jobs.MEETING + code)))
+    assert jobs.met(out) == sorted([rank, size, rank, size] for size in (2, 3) for rank in range(size))
+    assert "alone 1" in out
 
 
 @pytest.mark.launches

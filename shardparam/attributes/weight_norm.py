@@ -105,7 +105,7 @@ class WeightNorm:
         inverse = _inverse_root(squares)
         dg = products * inverse
         self.g.accumulate_grad(dg)
-        self.v.gradient.add(self._blend(dw, gain * inverse, -gain * dg * inverse * inverse), is_fresh=True)
+        self.v.gradient.add(self._blend(dw, gain * inverse, -gain * dg * inverse * inverse))
 
     def _blend(self, x: np.ndarray, of_x: np.ndarray, of_v: np.ndarray) -> np.ndarray:
         from shardparam.attributes.norm_kernels import blend

@@ -63,6 +63,15 @@ class Owner:
         if holds:
             signals.release()
 
+    @contextlib.contextmanager
+    def closed(self, by: str) -> Iterator[None]:
+        """Inside an operation: a stretch in which no other may start."""
+        self.closed_by = by
+        try:
+            yield
+        finally:
+            self.closed_by = None
+
     def catch_up(self) -> None:
         """Before an operation: those that the program has left to a stand-in come first."""
         if self.await_stand_ins and self.stand_in != _get_ident():

@@ -1,28 +1,24 @@
-"""`Exchange`: the one loop over a plan's rounds.
+"""`Exchange`: one run of a plan, which may sum, call back and distribute.
 
 In each round a rank gets the values of its own segments, calls back while they are in the cache, and distributes the
 result. Tensors are given by address, one int64 each, and their owner keeps them alive.
 """
 
 import functools
-import itertools
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardparam.base.addresses import address
-from shardparam.comm.group import Group
 from shardparam.comm.lanes import Job, Lane, Purpose, Span, Work
 from shardparam.comm.plan import Plan, Round
+from shardparam.comm.rounds import count_slots, run_rounds
 from shardparam.comm.route import OWN, Inward
 
 _BYTE = np.dtype(np.uint8)
 _NOWHERE = np.zeros(1, np.int64)
-_SCRATCH_BYTES = 48 << 20  # for the rounds that a lane has under way
-_LAG = 2  # so many rounds are in each stage at once: when one's messages have left, the next's keep the link busy
 Visit = Callable[[int, int], object]  # called with a round's first segment, and the one after its last
 
 
@@ -32,31 +28,6 @@ def _kernels() -> ModuleType:
     from shardparam.comm import exchange_kernels
 
     return exchange_kernels
-
-
-def count_slots(group: Group, stages: int, row_bytes: int) -> int:
-    """How many rounds are under way at once, which is the same on all ranks. On one host a round stays in the cache."""
-    if not group.hosts.are_several:
-        return 1
-    return max(1, min(_LAG * stages, _SCRATCH_BYTES // (3 * group.size * row_bytes)))
-
-
-def in_turns(rounds: Iterable[Work], slots: int) -> Work:
-    """Run rounds that all yield equally often, several at a time. Every rank posts its messages in the same order."""
-    return itertools.chain.from_iterable(rounds) if slots == 1 else _staggered(rounds, slots)
-
-
-def _staggered(rounds: Iterable[Work], slots: int) -> Work:
-    waiting, under_way = iter(rounds), deque[tuple[int, Work, Any]]()
-    for tick in itertools.count():
-        while under_way and under_way[0][0] <= tick:
-            _, round, posted = under_way.popleft()
-            yield posted
-            under_way.extend((tick + _LAG, round, posted) for posted in itertools.islice(round, 1))
-        if len(under_way) < slots and (new := next(waiting, None)):
-            under_way.extend((tick + _LAG, new, posted) for posted in itertools.islice(new, 1))
-        elif not under_way:
-            return
 
 
 class Sum(NamedTuple):
@@ -88,9 +59,12 @@ class Exchange:
     """One run of a plan, which is collective over its group once the ranks have agreed on the call."""
 
     def __init__(
-        self, plan: Plan, get: Sum | Fold | FromRoot | None = None, visit: Visit | None = None,
+        self,
+        plan: Plan,
+        get: Sum | Fold | FromRoot | None = None,
+        visit: Visit | None = None,
         distribute: np.ndarray | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """`distribute` holds the addresses of the tensors in which every rank is to get every owner's segments."""
         self._plan, self._get, self._visit, self._targets = plan, get, visit, distribute
         group = plan.group
@@ -125,10 +99,8 @@ class Exchange:
         return lane.start(call, self.work(lane), kept)
 
     def work(self, lane: Lane) -> Work:
-        rounds, size = self._plan.rounds, self._slot_bytes
-        slots = max(1, min(self._slots, len(rounds)))
-        scratch = lane.scratch(slots * size)
-        yield from in_turns((self._round(r, lane, scratch + k % slots * size) for k, r in enumerate(rounds)), slots)
+        rounds = self._plan.rounds
+        return run_rounds(lane, rounds, self._round, max(1, min(self._slots, len(rounds))), self._slot_bytes)
 
     def _round(self, round: Round, lane: Lane, box: int) -> Work:
         """`box` has a row for each owner's part, where that must be packed, and then the inbox."""
@@ -158,9 +130,20 @@ class Exchange:
         plan, get = self._plan, self._get
         if isinstance(get, Sum):
             _kernels().add(
-                plan.dtype, round.first, round.last, plan.counts, self._own, get.out, get.earlier, inbox, plan.stride,
-                terms, get.weights, get.divisor, get.senders is not None,
-            )  # fmt: skip
+                plan.dtype,
+                round.first,
+                round.last,
+                plan.counts,
+                self._own,
+                get.out,
+                get.earlier,
+                inbox,
+                plan.stride,
+                terms,
+                get.weights,
+                get.divisor,
+                get.senders is not None,
+            )
         elif isinstance(get, Fold):
             start = plan.starts.item(round.first) - plan.edges.item(0, self._me)
             out = get.out[start : start + plan.counts.item(round.first)]

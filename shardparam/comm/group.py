@@ -4,8 +4,8 @@ import functools
 import itertools
 import operator
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NoReturn, Self, TypeVar
 
 import xxhash
 
@@ -17,6 +17,7 @@ from shardparam.comm.transport import Transport, user_line
 
 _FROM_THREAD = " from the thread "
 _FAN = 16  # of the tree along which a call is checked
+Kept = TypeVar("Kept")
 
 
 class Details:
@@ -41,7 +42,7 @@ class Group:
         self.transport, self.ranks = transport, ranks
         self.rank, self.size = ranks.index(transport.rank), len(ranks)
         self._name = name_ranks(ranks)
-        self._routes: dict[Any, Any] = {}
+        self._kept: dict[Hashable, Any] = {}
         # Each subtree is a stretch of ranks, so values combine in rank order.
         self._parent: int | None = None
         self._children: list[int] = []
@@ -74,15 +75,17 @@ class Group:
         """Whether its traffic belongs in the background. On one host, copying needs the cores that computing does."""
         return self.transport.has_background and self.hosts.are_several
 
+    def kept(self, key: Hashable, build: Callable[[], Kept]) -> Kept:
+        """What `build` has returned for this group before, such as a route."""
+        if key not in self._kept:
+            self._kept[key] = build()
+        return self._kept[key]
+
     def inward(self, senders: range, width: int) -> route.Inward:
-        if (key := (senders, width)) not in self._routes:
-            self._routes[key] = route.Inward(self.hosts, self.rank, senders, width)
-        return self._routes[key]
+        return self.kept((senders, width), lambda: route.Inward(self.hosts, self.rank, senders, width))
 
     def outward(self, root: int | None = None) -> list[route.Hop]:
-        if root not in self._routes:
-            self._routes[root] = route.outward(self.hosts, self.rank, root)
-        return self._routes[root]
+        return self.kept(root, lambda: route.outward(self.hosts, self.rank, root))
 
     @classmethod
     def over(cls, transport: Transport, ranks: tuple[int, ...] | None = None) -> Self:
@@ -111,8 +114,8 @@ class Group:
         if self.size == 1:
             return value
         owner = transport.home.owner
-        if transport.setting:
-            call += f" inside {transport.setting.name}"
+        if transport.section:
+            call += f" inside {transport.section.name}"
         if threading.get_ident() not in (owner.main.ident, owner.stand_in):
             call += _FROM_THREAD + (owner.name_helper() or self._refuse_second_helper(call))
         value, conflict = self._compare(call, value, combine, details)
@@ -199,8 +202,8 @@ class Group:
     def _explain(self, conflict: Any, details: Details | None) -> str:
         (a, (call_a, *_)), (b, (call_b, *_)) = conflict
         # A third rank may be in another call, so this round has a name of its own.
-        setting = self.transport.setting
-        shown = (user_line(), list(details.lines()) if details and call_a == call_b else [], setting)
+        section = self.transport.section
+        shown = (user_line(), list(details.lines()) if details and call_a == call_b else [], section)
         mine = [shown if self.transport.rank in (a, b) else None]
         sides, conflict = self._compare("the comparison of two calls", mine, operator.add, None)
         if conflict:
@@ -214,7 +217,7 @@ class Group:
                 f"{self._name} must make the same collective calls in the same order{where}"
             )
         pairs = itertools.zip_longest(lines_a, lines_b, fillvalue="nothing more")
-        line_a, line_b = next(pair for pair in pairs if pair[0] != pair[1])
+        line_a, line_b = next((pair for pair in pairs if pair[0] != pair[1]), ("one declaration", "another"))
         return (
             f"ranks disagree in {call_a}: rank {a} has {line_a}, but rank {b} has {line_b}; "
             "declare the same parameters, in the same order, on every rank"

@@ -7,7 +7,7 @@ ends; call checks stay with the program's own thread.
 
 import enum
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -46,10 +46,13 @@ class Job:
 
 
 class Lane:
+    """Runs jobs one after another, and gives them scratch memory."""
+
     def __init__(self, purpose: Purpose, transport: Any) -> None:
         self.purpose, self.transport = purpose, transport
         self.jobs: deque[Job] = deque()
         self.posted: Any = None  # what the first job waits for
+        self.promised: Callable[[], object] | None = None  # starts the work that peers are counting on
         self._scratch, self._scratch_at = np.empty(0, np.uint8), 0
 
     def post(self, sends: list[Span], receives: list[Span]) -> Any:
@@ -64,6 +67,16 @@ class Lane:
         self.jobs.append(job := Job(self, call, work, kept))
         self.transport.drive(self)
         return job
+
+    def promise(self, start_the_rest: Callable[[], object]) -> None:
+        """Binds this rank to work that all ranks begin in their own time. `keep_promise` calls back to start it."""
+        assert self.promised is None
+        self.promised = start_the_rest
+
+    def keep_promise(self) -> None:
+        start_the_rest, self.promised = self.promised, None
+        if start_the_rest and not self.transport.failure:
+            start_the_rest()
 
     def advance(self) -> None:
         """For the transport, once `posted` is complete: go on to the next wait."""

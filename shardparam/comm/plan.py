@@ -25,6 +25,8 @@ def message_bytes(ranks: int, round_bytes: int = ROUND_BYTES) -> int:
 
 
 class Round(NamedTuple):
+    """The segments that travel at one time."""
+
     first: int  # its segments
     last: int
     sizes: list[int]  # bytes by owner
@@ -62,6 +64,8 @@ def _deal_into_rounds(segments: Segments, room: int) -> tuple[Segments, np.ndarr
 
 
 class Plan:
+    """Says which bytes of which tensor each rank owns in each round."""
+
     def __init__(
         self, group: Group, dtype: np.dtype, edges: Any, in_cache: bool = True, round_bytes: int = ROUND_BYTES
     ) -> None:
@@ -88,6 +92,7 @@ class Plan:
         # By segment, this rank's part: its first element in the tensor, its length, and its place in a packed round.
         self._offsets, mine = offsets[:, group.rank].copy(), sizes[:, group.rank]
         self.starts, self.counts = self._offsets // dtype.itemsize, mine // dtype.itemsize
+        self.elements = int(self.counts.sum())
         packed = np.cumsum(mine) - mine
         self.packed_in_round = packed - np.repeat(packed[firsts], lengths)
         self.nowhere = np.zeros(len(sizes), np.int64)

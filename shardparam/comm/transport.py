@@ -7,7 +7,6 @@ import pickle
 import site
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
@@ -42,8 +41,8 @@ def report_seconds() -> float:
     return float(text)
 
 
-class Setting(NamedTuple):
-    """A part of the program that ranks must all be in, or all outside, when they call together."""
+class Section(NamedTuple):
+    """A stretch of the program that ranks must all be in, or all outside, when they call together."""
 
     name: str
     advice: str  # for when they are not
@@ -66,11 +65,9 @@ class Transport(ABC):
         self.failure: str | None = None  # set once messages may be out of step; no collective runs after that
         self.refusal: str | None = None  # why this process may not use the transport at all
         self.groups: dict[tuple[int, ...], Any] = {}  # communicators by their ranks
-        self.stage_axes: dict[tuple[tuple[int, ...], int], Any] = {}  # by device matrix and axis: a layout on a part
         self.hosts = (0,) * size  # by rank, a number for its host
         self.has_background = False  # whether, on every rank, lanes can work while the program computes
-        self.setting: Setting | None = None
-        self.promises: set[Callable[[], object]] = set()  # each starts background work that peers are counting on
+        self.section: Section | None = None  # its name is a part of each call's fingerprint
         self.lanes = [Lane(purpose, self) for purpose in Purpose]
         self.in_line = self.lanes[Purpose.IN_LINE]
         self.mail = Mail(self.lanes[Purpose.MAIL], rank)
@@ -152,10 +149,15 @@ class Transport(ABC):
         """The address of bytes that last from one collective to the next call of this."""
         return self._passing.scratch(size)
 
+    def enter(self, section: Section | None) -> Section | None:
+        """Makes the following calls a part of a section, or of none. Returns the one that they were in."""
+        before, self.section = self.section, section
+        return before
+
     def keep_promises(self) -> None:
-        """At the end of the program."""
-        while self.promises:
-            self.promises.pop()()
+        """At the end of the program: starts the work that peers are counting on."""
+        for lane in self.lanes:
+            lane.keep_promise()
 
     def check_usable(self, call: str) -> None:
         if self.refusal:

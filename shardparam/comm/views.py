@@ -8,10 +8,10 @@ from collections.abc import Container, Iterable, Iterator
 import numpy as np
 
 from shardparam.base.addresses import address
-from shardparam.comm.exchange import count_slots, in_turns
 from shardparam.comm.group import Group
 from shardparam.comm.lanes import Lane, Span, Work
 from shardparam.comm.plan import message_bytes
+from shardparam.comm.rounds import count_slots, run_rounds
 from shardparam.comm.route import Hop
 from shardparam.layout.boxes import chunks, part, piece_of
 from shardparam.layout.placement import piece_edges
@@ -31,7 +31,7 @@ def _room_for(view: np.ndarray) -> int:
     return -(-view.nbytes // 16) * 16
 
 
-def _batches(views: list[np.ndarray], limit: int) -> Iterator[list[np.ndarray]]:
+def _by_round(views: list[np.ndarray], limit: int) -> Iterator[list[np.ndarray]]:
     """The views' chunks by round, as many in each as a row of `limit` bytes holds."""
     batch, used = list[np.ndarray](), 0
     for chunk in _chunked(views, limit):
@@ -44,47 +44,44 @@ def _batches(views: list[np.ndarray], limit: int) -> Iterator[list[np.ndarray]]:
         yield batch
 
 
-class _Round:
-    """Where a batch for each of some queues lies while it travels: strided views get a place in the queue's row."""
+class _Mover:
+    """Moves queues of views along some hops, whose messages name a queue in place of an owner."""
 
-    def __init__(
-        self, lane: Lane, box: int, stride: int, batches: Iterable[list[np.ndarray]], sent: Container[int]
-    ) -> None:
-        self._places: list[list[tuple[int, int]]] = []
-        self._staged: list[tuple[np.ndarray, np.ndarray]] = []
-        for queue, batch in enumerate(batches):
-            self._places.append(places := [])
-            free = box + queue * stride
-            for view in batch:
+    def __init__(self, group: Group, queues: list[list[np.ndarray]], sent: Container[int], hops: list[Hop]) -> None:
+        self._group, self._queues, self._sent, self._hops = group, queues, sent, hops
+        self._limit = message_bytes(group.size)
+        strided = (sum(_room_for(view) for view in views if not view.flags.c_contiguous) for views in queues)
+        self._stride = min(self._limit, max(strided, default=0))  # of a queue's row of scratch memory
+
+    def work(self, lane: Lane) -> Work:
+        rounds = itertools.zip_longest(*(_by_round(queue, self._limit) for queue in self._queues), fillvalue=[])
+        slots = count_slots(self._group, len(self._hops), self._limit)
+        return run_rounds(lane, rounds, self._round, slots, self._stride * len(self._queues))
+
+    def _round(self, views_by_queue: Iterable[list[np.ndarray]], lane: Lane, slot: int) -> Work:
+        """A strided view travels from or to a place in its queue's row."""
+        places: list[list[tuple[int, int]]] = []
+        staged: list[tuple[np.ndarray, np.ndarray]] = []
+        for queue, views in enumerate(views_by_queue):
+            places.append([])
+            free = slot + queue * self._stride
+            for view in views:
                 dense = view
                 if not view.flags.c_contiguous:
                     dense, free = lane.scratch_array(free, view.shape, view.dtype), free + _room_for(view)
-                    if queue in sent:
+                    if queue in self._sent:
                         np.copyto(dense, view)
                     else:
-                        self._staged.append((view, dense))
-                places.append((address(dense), view.nbytes))
-
-    def spans(self, ranks: tuple[int, ...], messages: list[tuple[int, int, int]]) -> list[Span]:
-        return [(ranks[peer], at, size) for peer, queue, _ in messages for at, size in self._places[queue]]
-
-    def work(self, lane: Lane, ranks: tuple[int, ...], hops: list[Hop]) -> Work:
-        for sends, receives in hops:
-            yield lane.post(self.spans(ranks, sends), self.spans(ranks, receives))
-        for view, dense in self._staged:
+                        staged.append((view, dense))
+                places[queue].append((address(dense), view.nbytes))
+        for sends, receives in self._hops:
+            yield lane.post(self._spans(sends, places), self._spans(receives, places))
+        for view, dense in staged:
             np.copyto(view, dense)
 
-
-def _work(group: Group, lane: Lane, queues: list[list[np.ndarray]], sent: Container[int], hops: list[Hop]) -> Work:
-    """The messages of the hops name a queue in place of an owner."""
-    limit = message_bytes(group.size)
-    strided = (sum(_room_for(view) for view in views if not view.flags.c_contiguous) for views in queues)
-    stride, slots = min(limit, max(strided, default=0)), count_slots(group, len(hops), limit)
-    size = stride * len(queues)
-    scratch = lane.scratch(slots * size)
-    rounds = itertools.zip_longest(*(_batches(q, limit) for q in queues), fillvalue=[])
-    made = (_Round(lane, scratch + k % slots * size, stride, batches, sent) for k, batches in enumerate(rounds))
-    yield from in_turns((round.work(lane, group.ranks, hops) for round in made), slots)
+    def _spans(self, messages: list[tuple[int, int, int]], places: list[list[tuple[int, int]]]) -> list[Span]:
+        ranks = self._group.ranks
+        return [(ranks[peer], at, size) for peer, queue, _ in messages for at, size in places[queue]]
 
 
 def move(group: Group, sends: Views, receives: Views) -> None:
@@ -98,12 +95,12 @@ def move(group: Group, sends: Views, receives: Views) -> None:
     queues = [*outgoing.values(), *incoming.values()]
     messages = [(peer, queue, 0) for queue, peer in enumerate([*outgoing, *incoming])]
     hop, transport = Hop(messages[: len(outgoing)], messages[len(outgoing) :]), group.transport
-    transport.run(_work(group, transport.in_line, queues, range(len(outgoing)), [hop]))
+    transport.run(_Mover(group, queues, range(len(outgoing)), [hop]).work(transport.in_line))
 
 
 def spreading(group: Group, lane: Lane, views: list[list[np.ndarray]]) -> Work:
     """Fill each list of views with what the rank of its number has in its own. A byte crosses to a host once."""
-    return _work(group, lane, views, (group.rank,), group.outward()) if group.size > 1 else iter(())
+    return _Mover(group, views, (group.rank,), group.outward()).work(lane) if group.size > 1 else iter(())
 
 
 def spread(group: Group, mine: list[np.ndarray], views: list[list[np.ndarray]]) -> None:

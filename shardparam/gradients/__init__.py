@@ -1,1 +1,1 @@
-"""Gradients: their parts on one rank, and their sums over micro-batches and ranks."""
+"""Gradients: what one rank has of each, and their means over micro-batches and ranks."""

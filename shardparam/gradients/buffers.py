@@ -19,7 +19,7 @@ def _base(array: Any) -> int:
 
 
 class Buffer:
-    """Users only ever see its read-only `view`."""
+    """An array that each reduction overwrites. Users only ever see its read-only `view`."""
 
     def __init__(self, shape: Shape, dtype: np.dtype) -> None:
         self.array = allocation.zeros(shape, dtype)

@@ -45,7 +45,7 @@ class SelectedRows:
 
     def merged(self, weights: np.ndarray | None = None, divisor: float = 1.0) -> "SelectedRows":
         """The same gradient with each row once, ascending, in new memory. Repeats add in their given order."""
-        from shardparam.gradients.sparse_kernels import add_rows
+        from shardparam.gradients.kernels import add_rows
 
         order = np.argsort(self.rows, kind="stable")
         ordered = self.rows[order]

@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from shardparam.layout.boxes import Box, Shape, cut, shape_of, whole
-from shardparam.layout.layout import Layout, replicated
+from shardparam.layout.layout import Layout, only_on, replicated
 
 
 class Cut(NamedTuple):
@@ -66,6 +66,21 @@ class Placement(NamedTuple):
         return self.grid.size > (1 if self.layerwise else self.grid.copies)
 
     @property
+    def is_split(self) -> bool:
+        """Whether ranks hold different boxes."""
+        return self.grid.size > self.grid.copies
+
+    @property
+    def is_averaged(self) -> bool:
+        """Whether a gradient is reduced over the ranks that hold the same box, rather than left to its own rank."""
+        return not self.layerwise
+
+    @property
+    def has_special_axes(self) -> bool:
+        """Whether a gradient's mean is anything but the plain one over its replicas."""
+        return self.is_averaged and bool(self.partial or self.routed)
+
+    @property
     def partial_axes(self) -> tuple[int, ...]:
         return self.grid.axes_named(self.partial) if self.partial else ()
 
@@ -76,8 +91,30 @@ class Placement(NamedTuple):
     def shares(self) -> "Placement":
         """The placement of the shares. A scalar that has any counts as one element, so that it can be cut."""
         if self.layerwise or (self.grid.copies == 1 and (self.shape or not self.grid.part)):
-            return Placement(self.shape, self.ranks, self.layout, self.layerwise)
+            return self.without_gradient_axes()
         return Placement(self.shape or (1,), self.ranks, _share_layout(self.grid, self.grid.axis_names, self.shape))
+
+    def without_gradient_axes(self) -> "Placement":
+        """For an array that lies like this one, and has no gradient."""
+        return Placement(self.shape, self.ranks, self.layout, self.layerwise)
+
+    def for_a_scalar(self) -> "Placement":
+        """For a number that every rank keeps about this array, such as a count."""
+        return Placement((), self.ranks, None, self.layerwise)
+
+    def for_a_vector(self, shape: Shape) -> "Placement":
+        """For a vector that lies wherever this scalar does."""
+        return Placement(shape, self.ranks, self.grid.with_axes([()]) if self.grid.part else None, self.layerwise)
+
+    def held_whole(self, shape: Shape, holder: int) -> "Placement":
+        """For an array about this one that lies on one rank; or on each, if each has a tensor of its own."""
+        if self.layerwise:
+            return Placement(shape, self.ranks, None, True)
+        return Placement(shape, self.ranks, only_on(holder, self.ranks, len(shape)))
+
+    def own_tensor_shape(self, rank: int) -> Shape:
+        """The shape of the tensor that `rank`'s slice belongs to. A layerwise slice is a tensor by itself."""
+        return self.slice_shape(rank) if self.layerwise else self.shape
 
     def share_edges(self, rank: int) -> tuple[int, ...]:
         """Where each replica's share starts in `rank`'s flattened slice, and where the last one stops."""

@@ -15,7 +15,7 @@ from shardparam.comm.group import Details
 from shardparam.comm.plan import Plan
 from shardparam.init.meta import initializer
 from shardparam.layout.placement import Placement
-from shardparam.optim.rule import hyperparameter
+from shardparam.optim.hyperparameters import Setting
 from shardparam.optim.state import Need, State, bytes_on_fullest_rank, count_in, float_parameters, refuse_copy
 from shardparam.parameters.parameter_tuple import ParameterTuple, as_tuple
 from shardparam.parameters.stored_state import StoredState
@@ -25,7 +25,7 @@ from shardparam.slices.interim import Use, averaged, torn_by
 from shardparam.slices.link import note_written
 
 if TYPE_CHECKING:
-    from shardparam.optim.tasks import Task
+    from shardparam.optim.updaters.segments import Segments
 
 
 class Average(ABC):
@@ -59,7 +59,7 @@ class Average(ABC):
         """The arrays of state for a parameter of this dtype."""
 
     @abstractmethod
-    def _add(self, tasks: "list[Task]") -> None:
+    def _add(self, tables: "list[Segments]") -> None:
         """Take in the parameters' present values."""
 
     @abstractmethod
@@ -94,31 +94,31 @@ class Average(ABC):
     def _after_load(self, missing: set[Variable]) -> None:
         self._state.restart(missing)
 
-    def _begin(self, use: Use) -> "list[Task]":
+    def _begin(self, use: Use) -> "list[Segments]":
         if self._is_applied:
             raise RuntimeError("cannot step the average inside apply(), where the parameters are already the average")
         self._members.begin("average", use)
         self._counters[0].slice.check_use(Use.UPDATE, "go on from the average's")
         if self._planned_at != self._members.changes.places:
-            from shardparam.optim.tasks import Locations
+            from shardparam.optim.updaters.segments import Locations
 
             self._state.check_placements()
-            self._locations, self._tasks, groups = Locations(self._state), [], defaultdict(list)
+            self._locations, self._tables, groups = Locations(self._state), [], defaultdict(list)
             for i in self._averaged:
                 groups[self._locations.edges(i)[0], self._state.slices[i].dtype].append(i)
             for (ranks, dtype), indices in groups.items():
                 plan = Plan(self._members.world.among(ranks), dtype, [self._locations.edges(i)[1] for i in indices])
-                self._tasks.append(self._locations.task(plan, np.array(indices)))
+                self._tables.append(self._locations.segments(plan, np.array(indices)))
             self._planned_at = self._members.changes.places
-        return self._tasks
+        return self._tables
 
     def step(self) -> None:
         """Take in the parameters' present values. Every rank calls it, but nothing is sent."""
         with self._members.world.operation:
-            tasks, steps = self._begin(Use.UPDATE), self._counters[0].slice.materialize()
+            tables, steps = self._begin(Use.UPDATE), self._counters[0].slice.materialize()
             try:
                 steps[()] += 1
-                self._add(tasks)
+                self._add(tables)
             except BaseException as error:
                 self._state.tear(torn_by("a step of the average", error))
                 raise
@@ -130,26 +130,25 @@ class Average(ABC):
         Unless `need_restore` is false, the exit gives them their own values again.
         """
         operation = self._members.world.operation
-        slices = [self._state.slices[i] for i in self._averaged] * check_flag(need_restore, "need_restore")
+        slices = [self._state.slices[i] for i in self._averaged] if check_flag(need_restore, "need_restore") else []
         if self._is_applied:
             raise RuntimeError("cannot apply the average inside apply(), where the parameters are already the average")
         before, in_apply = [], averaged()
         try:
             with operation:
-                tasks = self._agree_to_apply(Use.READ if need_restore else Use.UPDATE)
+                tables = self._agree_to_apply(Use.READ if need_restore else Use.UPDATE)
                 before = [(slice, slice.values("average").copy(), slice.interim) for slice in slices]
-                self._write_averages(tasks)
+                self._write_averages(tables)
                 for slice in slices:
                     slice.set_interim(in_apply)
                 digests, self._is_applied = [hash_of(slice.values("average")) for slice in slices], True
             yield
-            for slice in (
-                slice for slice, digest in zip(slices, digests) if hash_of(slice.values("restore")) != digest
-            ):
-                raise RuntimeError(
-                    f"{slice.name!r} was changed inside apply(), whose exit has now undone that; change it outside "
-                    "the block, or pass need_restore=False"
-                )
+            for slice, digest in zip(slices, digests):
+                if hash_of(slice.values("restore")) != digest:
+                    raise RuntimeError(
+                        f"{slice.name!r} was changed inside apply(), whose exit has now undone that; change it outside "
+                        "the block, or pass need_restore=False"
+                    )
         finally:
             with operation:
                 self._is_applied = False
@@ -158,19 +157,19 @@ class Average(ABC):
                     slice.set_interim(interim)
                 note_written(slice for slice, _, _ in before)
 
-    def _agree_to_apply(self, use: Use) -> "list[Task]":
-        tasks, keys, steps = self._begin(use), self._state.keys, count_in(self._counters[0])
-        lines = (f"{keys[i]!r} averaged{', frozen' * (i in self._frozen)}" for i in self._averaged)
+    def _agree_to_apply(self, use: Use) -> "list[Segments]":
+        tables, keys, steps = self._begin(use), self._state.keys, count_in(self._counters[0])
+        lines = (f"{keys[i]!r} averaged{', frozen' if i in self._frozen else ''}" for i in self._averaged)
         call = f"{type(self).__name__}.apply() after {steps} steps{self._settings()}"
         self._members.world.agree(call, details=self._members.details + Details.of(lines))
-        return tasks
+        return tables
 
-    def _write_averages(self, tasks: "list[Task]") -> None:
+    def _write_averages(self, tables: "list[Segments]") -> None:
         for i in self._averaged:
             average, (first, last) = self._share_of_average(i), self._locations.share_of(i)
             np.copyto(self._state.slices[i].values("average").reshape(-1)[first:last], average.reshape(-1), "unsafe")
-        for task in tasks:
-            Exchange(task.plan, distribute=task.data).finish()
+        for segments in tables:
+            Exchange(segments.plan, distribute=segments.data).finish()
         note_written(self._state.slices[i] for i in self._averaged)
 
 
@@ -186,9 +185,12 @@ class ModelAverage(Average):
     _KIND, _COUNTERS = "average", ("steps", "window_steps", "last_window_steps")
 
     def __init__(
-        self, params: Iterable[Any], average_window_rate: float, min_average_window: int = 10000,
+        self,
+        params: Iterable[Any],
+        average_window_rate: float,
+        min_average_window: int = 10000,
         max_average_window: int = 10000,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self._rate = check_number(average_window_rate, "average_window_rate", least=0)
         self._least = check_integer(min_average_window, "min_average_window", 1)
         self._most = check_integer(max_average_window, "max_average_window", self._least)
@@ -198,11 +200,11 @@ class ModelAverage(Average):
     def _slots(dtype: np.dtype) -> dict[str, np.dtype]:
         return {"window": float64, "last_window": float64}  # sums over thousands of steps need it
 
-    def _add(self, tasks: "list[Task]") -> None:
-        from shardparam.optim.kernels import add_to_window
+    def _add(self, tables: "list[Segments]") -> None:
+        from shardparam.optim.updaters.kernels import add_to_window
 
-        for task in tasks:
-            task.apply(add_to_window)
+        for segments in tables:
+            segments.apply(add_to_window)
         steps, length, last_length = map(count_in, self._counters)
         length += 1
         if length >= max(self._least, min(self._most, int(steps * self._rate))):
@@ -212,11 +214,11 @@ class ModelAverage(Average):
                 slots["window"].data.fill(0)
         self._counters[1].data, self._counters[2].data = length, last_length
 
-    def _agree_to_apply(self, use: Use) -> "list[Task]":
-        tasks = super()._agree_to_apply(use)
+    def _agree_to_apply(self, use: Use) -> "list[Segments]":
+        tables = super()._agree_to_apply(use)
         if not count_in(self._counters[0]):
             raise RuntimeError("there is no average yet; call step() before apply()")
-        return tasks
+        return tables
 
     def _share_of_average(self, i: int) -> np.ndarray:
         slots = self._state.of(i)
@@ -236,7 +238,7 @@ class EMA(Average):
     """
 
     _KIND, _COUNTERS = "ema", ("steps",)
-    decay = hyperparameter(_check_decay)
+    decay = Setting(_check_decay)
 
     def __init__(self, params: Iterable[Any], decay: float) -> None:
         self.decay = decay
@@ -262,11 +264,11 @@ class EMA(Average):
         if lacking := [i for i in self._averaged if self._state.of(i)["average"] in missing]:
             self._start(lacking)
 
-    def _add(self, tasks: "list[Task]") -> None:
-        from shardparam.optim.kernels import move_towards
+    def _add(self, tables: "list[Segments]") -> None:
+        from shardparam.optim.updaters.kernels import move_towards
 
-        for task in tasks:
-            task.apply(move_towards, self.decay)
+        for segments in tables:
+            segments.apply(move_towards, self.decay)
 
     def _share_of_average(self, i: int) -> np.ndarray:
         return self._state.of(i)["average"].data

@@ -5,11 +5,11 @@ from typing import Any
 
 from shardparam.base.errors import WrongTypeError, check_flag, check_number
 from shardparam.layout.placement import Placement
-from shardparam.optim.fused import FusedRule
-from shardparam.optim.part import Part, state_bytes
-from shardparam.optim.rule import Rule, check_rule, hyperparameter, title
+from shardparam.optim.base_optimizer import BaseOptimizer
+from shardparam.optim.hyperparameters import GroupSetting
+from shardparam.optim.param_group import ParamGroup, state_bytes
+from shardparam.optim.rules.rule import Rule, check_rule
 from shardparam.optim.schedules import Rate
-from shardparam.optim.stepper import Stepper
 from shardparam.parameters.parameter import Parameter
 from shardparam.parameters.parameter_tuple import ParameterTuple, as_tuple
 from shardparam.parameters.policies import Clip, L2Decay, Regularizer, check_clip, check_regularizer
@@ -23,7 +23,7 @@ def _check_decay(value: Any, what: str) -> Regularizer | None:
     return L2Decay(check_number(value, what, least=0))
 
 
-class Optimizer(Stepper):
+class Optimizer(BaseOptimizer):
     """Trains parameters by a `Rule`, with its state sharded over the ranks.
 
     Making one is collective over the world: it calls `params.init_data()`. Each setting is also an attribute.
@@ -37,16 +37,20 @@ class Optimizer(Stepper):
         check_finite: whether a gradient that is not finite raises `FloatingPointError`, and changes nothing.
     """
 
-    grad_clip = hyperparameter(check_clip, "_part")
-    check_finite = hyperparameter(check_flag, "_part")
-    weight_decay = hyperparameter(_check_decay, "_part")
+    grad_clip = GroupSetting(check_clip)
+    check_finite = GroupSetting(check_flag)
+    weight_decay = GroupSetting(_check_decay)
 
     def __init__(
-        self, params: Iterable[Any], rule: Rule, learning_rate: Rate, weight_decay: float | Regularizer | None = None,
-        grad_clip: Clip | None = None, check_finite: bool = False,
-    ) -> None:  # fmt: skip
-        if not isinstance(check_rule(rule), FusedRule) and type(rule).update is Rule.update:
-            raise WrongTypeError(f"{title(rule)} must define update(self, data, grad, state, rate, step)")
+        self,
+        params: Iterable[Any],
+        rule: Rule,
+        learning_rate: Rate,
+        weight_decay: float | Regularizer | None = None,
+        grad_clip: Clip | None = None,
+        check_finite: bool = False,
+    ) -> None:
+        check_rule(rule)
         self._start(
             params, rule, learning_rate, weight_decay=weight_decay, grad_clip=grad_clip, check_finite=check_finite
         )
@@ -56,15 +60,14 @@ class Optimizer(Stepper):
         super().__setattr__(name, value)
 
     def _start(self, params: Iterable[Any], rule: Rule, learning_rate: Rate, **settings: Any) -> None:
-        self._part = Part(rule, learning_rate)
+        self.group, self._is_combined = ParamGroup(rule, learning_rate), False
         for name, value in settings.items():
             setattr(self, name, value)
-        if isinstance(rule, FusedRule):
-            rule.kernel_arguments()
+        rule.check_settings()
         params = as_tuple(params)
         with params.members.world.operation:
-            self._part.start(params)
-        super().__init__(params, [self._part])
+            self.group.start(params)
+        super().__init__(params, [self.group])
 
     @classmethod
     def _fullest_rule(cls) -> Rule:
@@ -78,29 +81,34 @@ class Optimizer(Stepper):
 
     @property
     def rule(self) -> Rule:
-        return self._part.rule
+        return self.group.rule
 
     @property
     def learning_rate(self) -> Rate:
         """A number, or a function of the number of steps made so far. A number that is assigned is saved as state."""
-        return self._part.rate.value
+        return self.group.rate.value
 
     @learning_rate.setter
     def learning_rate(self, rate: Rate) -> None:
-        self._part.rate.assign(rate)
+        self.group.rate.assign(rate)
 
     @property
     def state(self) -> ParameterTuple:
-        """Clones of the trainable parameters that hold this rank's part of the rule's state, and the step counts."""
-        return ParameterTuple(self._part.used_state())
+        """Clones of the trainable parameters that hold this rank's shares of the rule's state, and the step counts."""
+        return ParameterTuple(self.group.used_state())
 
     @property
     def dormant_state(self) -> list[Parameter]:
         """That of the frozen parameters, which a checkpoint holds only if they were trained before."""
-        return self._part.dormant_state()
+        return self.group.dormant_state()
 
-    def _check_not_a_part(self) -> None:
-        if self._part.is_combined:
+    def join_combined(self) -> ParamGroup:
+        """Hands its group to a `Combined`, after which it cannot be stepped alone."""
+        self._is_combined = True
+        return self.group
+
+    def _check_alone(self) -> None:
+        if self._is_combined:
             raise RuntimeError(
                 f"this {type(self).__name__} is a part of a Combined, which has one norm and one loop for all its "
                 "parts; call step() and accumulate() on the Combined"

@@ -45,9 +45,9 @@ class LearningRate:
         return next(rate for rate in (self._assigned, self._restored, self._given) if rate is not None)
 
     @property
-    def is_known(self) -> bool:
-        """Whether it may be asked ahead of a step. A function of the user's may count its calls."""
-        return not callable(self.value) or getattr(self.value, "func", None) is _warmup_cosine
+    def first(self) -> float:
+        """That of the first step, as the optimizer was made."""
+        return check_number(self._given(0), "the learning rate of step 0") if callable(self._given) else self._given
 
     def assign(self, rate: Rate) -> None:
         self._assigned = _check_rate(rate)

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from shardparam.comm.group import Details
-from shardparam.optim import columns as c
+from shardparam.optim.updaters import columns as c
 from shardparam.parameters.parameter import Parameter, Settings
 from shardparam.parameters.policies import Clip, ClipGradByValue, L1Decay, L2Decay, Regularizer
 
@@ -35,12 +35,17 @@ class Choice:
         codes = np.array([numbers.setdefault(value, len(numbers)) for value in values], np.int64)
         return cls(list(numbers), codes)
 
+    def mapped(self, convert: Callable[[Any], Any]) -> "Choice":
+        """Options that become equal are merged, so that equal values have equal codes on every rank."""
+        merged = Choice.of(list(map(convert, self.options)))
+        return Choice(merged.options, merged.codes[self.codes])
+
     def column(self, convert: Callable[[Any], float]) -> np.ndarray:
         return np.array(list(map(convert, self.options)), np.float64)[self.codes]
 
 
 class SettingsTable:
-    """For parameters whose names stay as they are."""
+    """Keeps a row of settings for each parameter, in step with its own and its group's. It is good until a renaming."""
 
     clips: Choice  # a new one whenever any may have changed
     details: Details
@@ -52,11 +57,11 @@ class SettingsTable:
         self._defaults: Defaults | None = None
         self._policies: list[Any] | None = None  # the parameters' own regularizers and clips
 
-    def refresh(self, given: tuple[Any, ...], changes: int) -> None:
-        """`given` holds the `Defaults`, and `changes` counts those of the parameters' own settings."""
-        if changes == self._changes and given == self._defaults:
+    def refresh(self, defaults: Defaults, changes: int) -> None:
+        """`changes` counts those of the parameters' own settings."""
+        if changes == self._changes and defaults == self._defaults:
             return
-        settings, defaults, before = [p.settings for p in self._parameters], Defaults(*given), self._defaults
+        settings, before = [p.settings for p in self._parameters], self._defaults
         rates, *policies, _ = zip(*settings) if settings else [()] * len(Settings._fields)
         self.rows[:, c.RATE] = rates
         if before is None or defaults.decays is not before.decays:
@@ -70,10 +75,14 @@ class SettingsTable:
         fixed = self.rows[:, : c.SCALE].tobytes() + self.clips.codes.tobytes() + repr(self.clips.options).encode()
         self.details = Details(xxhash.xxh3_64_intdigest(fixed), _describer(self._keys, self.rows, self.clips))
 
+    def scale(self, factors: np.ndarray | float) -> None:
+        """Sets the factors on the gradients."""
+        self.rows[:, c.SCALE] = factors
+
     def _apply(self, defaults: Defaults, regularizers: Choice, clips: Choice) -> None:
         """In `clips`, False stands for a parameter that is never clipped."""
-        regularizers = Choice([own or defaults.regularizer for own in regularizers.options], regularizers.codes)
-        self.clips = Choice([None if own is False else own or defaults.clip for own in clips.options], clips.codes)
+        regularizers = regularizers.mapped(lambda own: own or defaults.regularizer)
+        self.clips = clips.mapped(lambda own: None if own is False else own or defaults.clip)
         for column, kind in ((c.L1, L1Decay), (c.L2, L2Decay)):
             self.rows[:, column] = regularizers.column(lambda r, kind=kind: r.coeff if isinstance(r, kind) else 0)  # type: ignore[misc]
         self.rows[:, c.LOW] = self.clips.column(lambda k: k.min if isinstance(k, ClipGradByValue) else -np.inf)

@@ -7,12 +7,10 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from shardparam.base.dtypes import FLOATS
-from shardparam.init.initializer import Zero
+from shardparam.init.initializer import FromArray, Zero
 from shardparam.init.meta import MetaTensor
 from shardparam.init.streams import next_stream
-from shardparam.layout.layout import only_on
 from shardparam.layout.placement import Placement
-from shardparam.optim.rule import Recipes, as_vector
 from shardparam.parameters.members import Members
 from shardparam.parameters.parameter import Parameter
 from shardparam.parameters.variable import Variable
@@ -20,6 +18,15 @@ from shardparam.slices.interim import Interim
 from shardparam.slices.slice import Slice
 
 COUNTER = MetaTensor(Zero(), (), np.dtype(np.int64))
+Recipes = dict[str, MetaTensor]
+
+
+def as_vector(recipe: MetaTensor) -> MetaTensor:
+    """A scalar's state has one element in one dim, so that it can be cut, and a rank can hold none of it."""
+    if recipe.shape:
+        return recipe
+    init = FromArray(recipe.init.array.reshape(1)) if isinstance(recipe.init, FromArray) else recipe.init
+    return MetaTensor(init, (1,), recipe.dtype)
 
 
 class Need(NamedTuple):
@@ -27,7 +34,16 @@ class Need(NamedTuple):
 
     placement: Placement  # the parameter's
     recipes: Recipes
+    scalars: Recipes = {}  # noqa: RUF012 (never changed) Every rank keeps these, as it does the count of steps
     is_trained: bool = True
+
+    @property
+    def slots(self) -> tuple[tuple[str, np.dtype], ...]:
+        """Parameters with equal slots can be updated in one call."""
+        return tuple((slot, recipe.dtype) for slot, recipe in self.recipes.items())
+
+    def describe(self) -> str:
+        return str({slot: (r.shape, r.dtype.name, r.init.signature) for slot, r in self.recipes.items()})
 
     @property
     def nbytes(self) -> int:
@@ -41,7 +57,7 @@ def deal_out(needs: list[Need]) -> list[int]:
     """
     sizes = [(need.is_trained, need.nbytes, math.prod(need.placement.shape)) for need in needs]
     loads, holders = [(0, 0)] * (needs[0].placement.ranks if needs else 0), [0] * len(needs)
-    for i in sorted((i for i, need in enumerate(needs) if not need.placement.layerwise), key=sizes.__getitem__)[::-1]:
+    for i in sorted((i for i, need in enumerate(needs) if need.placement.is_averaged), key=sizes.__getitem__)[::-1]:
         grid = needs[i].placement.grid
         holder = holders[i] = min(grid.along(tuple(range(len(grid.dev_mat))), grid.nearest(0)), key=loads.__getitem__)
         loads[holder] = loads[holder][0] + sizes[i][1], loads[holder][1] + sizes[i][2]
@@ -52,11 +68,9 @@ def place(need: Need, recipe: MetaTensor, holder: int | None, is_cut: bool = Tru
     """Where one array of a parameter's state lies: whole on its `holder`, or else cut like the parameter's shares."""
     of, shape = need.placement, as_vector(recipe).shape
     if holder is not None:
-        return Placement(shape, of.ranks, None if of.layerwise else only_on(holder, of.ranks, len(shape)), of.layerwise)
-    shares = of.shares() if is_cut else Placement(of.shape, of.ranks, of.layout, of.layerwise)
-    if shares.shape:
-        return shares
-    return Placement(shape, of.ranks, of.grid.with_axes([()]) if of.grid.part else None, of.layerwise)
+        return of.held_whole(shape, holder)
+    shares = of.shares() if is_cut else of.without_gradient_axes()
+    return shares if shares.shape else of.for_a_vector(shape)
 
 
 def bytes_on_fullest_rank(needs: list[Need], whole: bool) -> list[int]:
@@ -65,9 +79,12 @@ def bytes_on_fullest_rank(needs: list[Need], whole: bool) -> list[int]:
         return [n * sum(recipe.dtype.itemsize for recipe in need.recipes.values()) for n, need in zip(shares, needs)]
     holders, fullest = deal_out(needs), {}
     for part in {need.placement.grid.part for need in needs}:  # each stage has a fullest rank
-        loads = [n.nbytes * (not n.placement.layerwise and n.placement.grid.part == part) for n in needs]
+        loads = [n.nbytes if n.placement.is_averaged and n.placement.grid.part == part else 0 for n in needs]
         fullest[part] = int(np.bincount(holders, loads, 1).argmax())
-    return [n.nbytes * (n.placement.layerwise or h == fullest[n.placement.grid.part]) for n, h in zip(needs, holders)]
+    return [
+        0 if need.placement.is_averaged and holder != fullest[need.placement.grid.part] else need.nbytes
+        for need, holder in zip(needs, holders)
+    ]
 
 
 def refuse_copy() -> NoReturn:
@@ -94,6 +111,7 @@ class State:
         self.keys = [keys[p] for p in self.parameters]
         self.world, self.slices, self.uncut = members.world, [p.slice for p in self.parameters], uncut
         self.holders = deal_out(needs) if whole else None
+        self.has_scalars = any(need.scalars for need in needs)
         self._counted, self._model = counted, members.parameters[0]
         self._made: dict[int, dict[str, Parameter]] = {}
         self._recipes: dict[Variable, MetaTensor] = {}  # of all that was made, counters too
@@ -115,13 +133,22 @@ class State:
             for slot, recipe in need.recipes.items():
                 placement = place(need, recipe, holder, i not in self.uncut)
                 wanted[slot] = (as_vector(recipe), placement)
-            if self._counted:
-                wanted["step"] = (COUNTER, Placement((), need.placement.ranks, None, need.placement.layerwise))
+            for slot, recipe in (need.scalars | ({"step": COUNTER} if self._counted else {})).items():
+                wanted[slot] = (recipe, need.placement.for_a_scalar())
             self._made[i] = {
                 slot: self._new(self.parameters[i], f"{slot}.{self.keys[i]}", *how, linked=True)
                 for slot, how in wanted.items()
             }
         return self._made[i]
+
+    def begin_using(self, i: int) -> np.ndarray:
+        """Brings a parameter's state into memory even on a rank that has none of it. Returns its step count."""
+        for clone in self.of(i).values():
+            clone.slice.materialize()
+        return self.of(i)["step"].slice.materialize()
+
+    def scalars(self, i: int) -> dict[str, np.ndarray]:
+        return {slot: self.of(i)[slot].slice.materialize() for slot in self.needs[i].scalars}
 
     def counter(self, name: str) -> Parameter:
         """A lazy count that every rank keeps."""
@@ -134,9 +161,10 @@ class State:
         return _untrained(self._model.with_slice(slice))
 
     def _new(self, source: Parameter, name: str, recipe: MetaTensor, placement: Placement, linked: bool) -> Parameter:
-        slice = Slice(name, source.slice.world, next_stream(name), recipe.dtype, placement)
-        slice.recipe, slice.fixed_by = recipe, "it is optimizer state, which lies where its parameter needs it"
-        slice.synced = linked and self.holders is not None and bool(placement.layout)  # it has no replicas
+        slice = Slice(name, source.slice.world, next_stream(name), recipe.dtype, placement, recipe)
+        slice.fix("it is optimizer state, which lies where its parameter needs it")
+        if linked and self.holders is not None and placement.layout:  # it has no replicas
+            slice.mark_synced()
         clone = _untrained(source.with_slice(slice, linked))
         self._recipes[clone] = recipe
         return clone

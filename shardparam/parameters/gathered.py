@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterator
 
 from shardparam.base.dtypes import read_only
-from shardparam.gradients.array_gradient import ArrayGradient
-from shardparam.gradients.fetching import Fetcher
-from shardparam.gradients.gathering import Gathering
-from shardparam.gradients.gradient import Mark
-from shardparam.gradients.samples import check_weight
+from shardparam.gradients.gradient import Gradient
+from shardparam.gradients.reduction.weighing import check_weight
+from shardparam.gradients.sharding.prefetch import Fetcher
+from shardparam.gradients.sharding.reduce_scatter import Gathering
+from shardparam.gradients.terms import Given
 from shardparam.parameters.members import Members
 from shardparam.parameters.parameter import Parameter
 from shardparam.slices.interim import GATHERED, Use
@@ -16,44 +16,44 @@ from shardparam.slices.interim import GATHERED, Use
 
 @contextlib.contextmanager
 def gathered(members: Members, axis: str, weight: float | None) -> Iterator[None]:
-    """Collective over the world, on entry and on exit."""
+    """Collective over the world, on entry and on exit: swaps the members' slices and gradients for stand-ins."""
     weight, world = check_weight(weight), members.world
     for slice in members.slices:
         if slice.interim is GATHERED:
             raise RuntimeError(f"{slice.name!r} is already inside a `gathered` block; blocks may not share a parameter")
     members.begin_on_values("gather", Use.READ)
-    before = {v: (v.slice, v.slice.interim) for v in members.variables if not v.slice.placement.layerwise}
+    before = {v: (v.slice, v.slice.interim) for v in members.variables if v.slice.placement.is_averaged}
     outer = {v: v.gradient for v in before if isinstance(v, Parameter)}
-    slices = [slice for slice, _ in before.values()]
-    plan = members.kept(("gathered", axis), lambda: Gathering(world, slices, [*outer.values()], axis, members.details))
-    fetcher = members.kept(("fetcher", axis), lambda: Fetcher(plan.group, plan.split, plan.details))
+    slices, details = [slice for slice, _ in before.values()], members.details
+    plan = members.kept(("gathered", axis), lambda: Gathering(world, slices, [*outer.values()], axis, details, True))
+    fetcher = members.kept(("fetcher", axis), lambda: Fetcher(plan.group, plan.split, details))
     if loop := plan.running_loop():
         if weight not in (None, loop.pass_weight):
             loop.spoil(ValueError("inside accumulate, gathered takes the micro-batch's weight; leave out weight="))
         weight = loop.pass_weight
     try:
         with world.operation:
-            wholes = fetcher.fetch(world, f"gathered({axis!r}){' with a weight' * (weight is not None)}", plan.details)
-            for inside, whole in zip(plan.split.values(), wholes):
-                inside.array = read_only(whole)
+            call = f"gathered({axis!r})" if weight is None else f"gathered({axis!r}) with a weight"
+            for inside, whole in zip(plan.split.values(), fetcher.fetch(world, call, details)):
+                inside.show(read_only(whole))
             for v, (slice, _) in before.items():
-                v.slice = plan.stand_ins[slice]
+                v.show(plan.stand_ins[slice])
                 slice.set_interim(GATHERED)
             for p, gradient in outer.items():
-                p.gradient = ArrayGradient(p.slice)
-                p.gradient.frozen = gradient.frozen
+                p.use_gradient(Gradient(p.slice, gradient.is_frozen))
         yield
         with world.operation:
-            mark = None if loop else Mark(None, frozenset([weight]))
-            plan.average([p.gradient for p in outer], f"the end of gathered({axis!r})", weight, mark)
+            made = [None if p.gradient.is_ignored else p.gradient.total() for p in outer]
+            assumed = frozenset([] if loop else [Given(weight)])
+            plan.reduce_scatter(made, f"the end of gathered({axis!r})", weight, assumed)
     finally:
         for p, gradient in outer.items():
-            if p.gradient.frozen != gradient.frozen:
-                gradient.frozen = p.gradient.frozen
-            p.gradient = gradient
+            if p.gradient.is_frozen != gradient.is_frozen:
+                gradient.freeze(p.gradient.is_frozen)
+            p.use_gradient(gradient)
         for v, (slice, interim) in before.items():
-            v.slice = slice
+            v.show(slice)
             slice.set_interim(interim)
         for inside in plan.split.values():
-            inside.array = None
+            inside.show(None)
         fetcher.drop()

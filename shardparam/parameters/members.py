@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 from shardparam.base.errors import WrongTypeError
 from shardparam.comm.group import Details
-from shardparam.gradients.samples import Samples
 from shardparam.parameters.parameter import Parameter
 from shardparam.parameters.variable import Variable
 from shardparam.runtime.world import world
@@ -43,6 +42,8 @@ def not_a_parameter(value: Any, expected: str, advice: str) -> WrongTypeError:
 
 
 class Members:
+    """The distinct variables of a tuple. It keeps plans for them until one is moved or renamed."""
+
     def __init__(self, items: Iterable[Any]) -> None:
         self.changes = Changes()
         self.variables: list[Variable] = list({id(item): item for item in items}.values())
@@ -60,17 +61,24 @@ class Members:
                     "keep a ParameterTuple for each, and make them inside the function that each rank runs"
                 )
         self.slices = [item.slice.stands_in_for or item.slice for item in self.variables]
-        self.changes.watch(self.slices)
+        for slice in self.slices:
+            slice.report_to(self.changes)
         self.links = list({slice.link: None for slice in self.slices if slice.link})
         self._by_key, self._names = _by_key(self.variables), 0
         self._kept: dict[Hashable, Any] = {}
         self._places, self._interims = 0, -1  # the counts of changes at which the plans, and no interim, were found
 
     def __del__(self) -> None:
-        self.changes.is_wanted = False
+        self.changes.close()
 
     def begin(self, action: str, use: Use) -> None:
-        """What every operation on the members' values starts with: catch up with PyTorch, and refuse it if need be."""
+        """What every operation on the members' values starts with: `check`, and a wait for those on their way."""
+        self.check(action, use)
+        for link in self.links:
+            link.await_values()
+
+    def check(self, action: str, use: Use) -> None:
+        """Catches up with PyTorch, and refuses an operation that the members' state does not allow."""
         for link in self.links:
             link.follow_model()
         if self._interims != self.changes.interims:
@@ -78,6 +86,11 @@ class Members:
             for slice in unsettled:
                 slice.check_use(use, action)
             self._interims = -1 if unsettled else self.changes.interims
+
+    def before_reduction(self, weight: float | None, is_whole: bool = False) -> None:
+        """Collective over the world: lets the members' models finish what the program has begun with the gradients."""
+        if self.links:
+            self.links[0].before_reduction(self.links, weight, is_whole)
 
     def kept(self, key: Hashable, build: Callable[[], Kept]) -> Kept:
         """What `build` returned, unless a member's placement, memory or name has changed since."""
@@ -103,13 +116,6 @@ class Members:
     def _by_other_name(self) -> dict[str, Variable]:
         linked = ((v, slice, slice.link) for v, slice in zip(self.variables, self.slices) if slice.link)
         return {name: v for v, slice, link in linked for name in link.names.other_names(slice)}
-
-    def with_links(self, samples: Samples) -> Samples:
-        """`samples`, with the links' reason why the ranks' weights must be equal."""
-        for link in self.links:
-            if link.unweighted and not samples.passes:
-                return samples._replace(unweighted=link.unweighted)
-        return samples
 
     @property
     def details(self) -> Details:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Self
 
 from shardparam.base.dtypes import float32
 from shardparam.base.errors import WrongTypeError, check_flag, check_number
-from shardparam.gradients.array_gradient import ArrayGradient
 from shardparam.gradients.gradient import Gradient
 from shardparam.layout.layout import Layout
 from shardparam.layout.placement import Placement
@@ -53,8 +52,7 @@ def _setting(name: str) -> Any:
         settings = list(self.settings)
         settings[index] = check(value, f"{name} of {self.slice.name!r}")
         self.settings = Settings._make(settings)
-        for changes in (self.slice.stands_in_for or self.slice).watchers:
-            changes.settings += 1
+        (self.slice.stands_in_for or self.slice).report(settings=1)
 
     return property(lambda self: self.settings[index], set_it)
 
@@ -116,14 +114,25 @@ class Parameter(Variable):
     do_model_average = _setting("do_model_average")
 
     def __init__(
-        self, default_input: Any, name: str | None = None, requires_grad: bool = True,
-        layerwise_parallel: bool = False, *, layout: Any = None, learning_rate: float = _DEFAULTS.learning_rate,
-        regularizer: Any = None, need_clip: bool = True, gradient_clip: Any = None, do_model_average: bool = True,
-        partial_grad: tuple[str, ...] = (), trainable: bool | None = None,
-        optimize_attr: Mapping[str, float] | None = None, routed: tuple[str, ...] = (),
-    ) -> None:  # fmt: skip
+        self,
+        default_input: Any,
+        name: str | None = None,
+        requires_grad: bool = True,
+        layerwise_parallel: bool = False,
+        *,
+        layout: Any = None,
+        learning_rate: float = _DEFAULTS.learning_rate,
+        regularizer: Any = None,
+        need_clip: bool = True,
+        gradient_clip: Any = None,
+        do_model_average: bool = True,
+        partial_grad: tuple[str, ...] = (),
+        trainable: bool | None = None,
+        optimize_attr: Mapping[str, float] | None = None,
+        routed: tuple[str, ...] = (),
+    ) -> None:
         self.slice = new_slice(check_name(name), self._UNNAMED, float32)
-        self.gradient = ArrayGradient(self.slice)
+        self.gradient = Gradient(self.slice)
         if requires_grad is not True:
             self.requires_grad = requires_grad
         if trainable is not None:
@@ -171,11 +180,11 @@ class Parameter(Variable):
     @property
     def stop_gradient(self) -> bool:
         """Whether it is frozen."""
-        return self.gradient.frozen
+        return self.gradient.is_frozen
 
     @stop_gradient.setter
     def stop_gradient(self, flag: bool) -> None:
-        self.gradient.frozen = check_flag(flag, f"stop_gradient of {self.name!r}")
+        self.gradient.freeze(check_flag(flag, f"stop_gradient of {self.name!r}"))
 
     @property
     def layerwise_parallel(self) -> bool:
@@ -186,7 +195,6 @@ class Parameter(Variable):
     def layerwise_parallel(self, flag: bool) -> None:
         if check_flag(flag, f"layerwise_parallel of {self.name!r}") != self.layerwise_parallel:
             self._relate_copies(layerwise=bool(flag))
-            self.slice.synced = self.slice.compared = False
 
     def _relate_copies(self, **change: Any) -> None:
         placement = self.slice.placement._replace(**change)
@@ -247,6 +255,9 @@ class Parameter(Variable):
 
     def with_slice(self, slice: Slice, linked: bool = False) -> Self:
         twin = super().with_slice(slice, linked)
-        twin.gradient = ArrayGradient(slice)
-        twin.gradient.frozen = self.gradient.frozen
+        twin.use_gradient(Gradient(slice, self.gradient.is_frozen))
         return twin
+
+    def use_gradient(self, gradient: Gradient) -> None:
+        """Keeps `grad` in another object, as one that a library fills, or a block's."""
+        self.gradient = gradient

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Self
 
 from shardparam.base.errors import WrongTypeError, check_flag, check_number
-from shardparam.gradients.accumulation import busy_with, samples_of
+from shardparam.gradients.accumulation.accumulator import samples_of
 from shardparam.parameters import replicas
 from shardparam.parameters.members import Members, not_a_parameter
 from shardparam.parameters.names import check_prefix
@@ -89,7 +89,7 @@ class ParameterTuple(tuple[Any, ...]):
 
         `weight` is this rank's number of samples. The result is read-only, in memory that the next call reuses.
         """
-        from shardparam.gradients.all_reduce import AllReduce
+        from shardparam.gradients.reduction.all_reduce import AllReduce
 
         members, mean = self.members, check_flag(mean, "all_reduce_grads' mean")
         if not mean and weight is not None:
@@ -97,8 +97,9 @@ class ParameterTuple(tuple[Any, ...]):
         with members.world.operation:
             members.begin("reduce the gradient of", Use.READ)
             gradients = members.kept("gradients", lambda: [p.gradient for p in members.parameters])
-            reduction = members.kept("all_reduce", lambda: AllReduce(members.world, gradients, members.details))
-            reduction.run(mean, members.with_links(samples_of(members.world.transport.home, gradients, mean, weight)))
+            samples = samples_of(gradients, members.world.transport.section, weight, mean)
+            members.before_reduction(samples.weight, is_whole=True)
+            members.kept("all_reduce", lambda: AllReduce(members.world, gradients, members.details)).run(samples)
 
     def gathered(self, axis: str, weight: float | None = None) -> AbstractContextManager[None]:
         """Collective over the world: inside the block, `data` (read-only) and `grad` are whole along a mesh axis.
@@ -120,9 +121,8 @@ class ParameterTuple(tuple[Any, ...]):
         gradients = [p.gradient for p in self.members.parameters]
         for gradient in gradients:
             gradient.clear()
-        for loop in busy_with(self.members.world.transport.home, gradients):
-            if not loop.is_running and loop.gradients.keys() <= set(gradients):
-                loop.reset()
+        for loop in {gradient.loop for gradient in gradients} - {None}:
+            loop.forget_cleared(gradients)
 
     def scale_grads(self, factor: float) -> None:
         """Multiply each gradient by `factor`."""

@@ -114,7 +114,7 @@ def initialize(members: Members) -> None:
     for slice, recipe in derived:
         slice.write(recipe.derive())
     for slice in slices:
-        slice.synced = True
+        slice.mark_synced()
 
 
 def _in_batches(slices: list[Slice]) -> Iterator[list[Slice]]:

@@ -51,10 +51,8 @@ def _arithmetic(op: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
 def new_slice(name: str | None, unnamed: str, dtype: np.dtype) -> Slice:
     """One that has the next stream of its name, and is yet to be given its value."""
     ranks = world()
-    slice = Slice(name or unnamed, ranks, next_stream(name or unnamed), dtype, declared((), ranks.size))
-    if name is None:
-        slice.is_named = False
-    return slice
+    shown = name or unnamed
+    return Slice(shown, ranks, next_stream(shown), dtype, declared((), ranks.size), None, name is not None)
 
 
 class Variable:
@@ -80,9 +78,16 @@ class Variable:
     _clone_indices: list[int] | None = None
 
     def __init__(
-        self, value: Any = None, name: str | None = None, *, dtype: Any = None, persistable: bool = False,
-        type: str = VarType.DENSE, stop_gradient: bool | None = None, layout: Any = None,
-    ) -> None:  # fmt: skip
+        self,
+        value: Any = None,
+        name: str | None = None,
+        *,
+        dtype: Any = None,
+        persistable: bool = False,
+        type: str = VarType.DENSE,
+        stop_gradient: bool | None = None,
+        layout: Any = None,
+    ) -> None:
         name = check_name(name)
         self.persistable, self._type = check_flag(persistable, "persistable"), VarType(type)
         dtype = ambient.current().default_dtype if dtype is None else as_dtype(dtype, repr(name or self._UNNAMED))
@@ -98,9 +103,10 @@ class Variable:
             return
         if layout is not None:
             raise ValueError(f"{self.name!r} needs a dense value or sp.initializer(init, shape) to take a layout")
-        self.slice.is_empty, self._rows = True, value
+        self.slice.declare_empty(self.dtype if value is None else value.dtype)
+        self._rows = value
         if value is not None:
-            self._type, self.slice.dtype = VarType.SELECTED_ROWS, value.dtype
+            self._type = VarType.SELECTED_ROWS
 
     # What it is
 
@@ -159,7 +165,7 @@ class Variable:
     @property
     def sliced(self) -> bool:
         """Whether `data` is a slice that a layout has cut."""
-        return self.is_init and self.slice.placement._replace(layerwise=False).is_distributed
+        return self.is_init and self.slice.placement.is_split
 
     @property
     def is_distributed(self) -> bool:
@@ -185,11 +191,8 @@ class Variable:
     @property
     def data(self) -> Any:
         """The `MetaTensor` while lazy, then this rank's slice. Assignment copies into the slice."""
-        slice = self.slice
-        slice.check_home()
-        if slice.link:
-            slice.link.follow(slice)
-        return slice.array if slice.array is not None else slice.recipe or self._rows
+        array = self.slice.lend()
+        return array if array is not None else self.slice.recipe or self._rows
 
     @data.setter
     def data(self, value: Any) -> None:
@@ -271,6 +274,7 @@ class Variable:
         return new
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        self.slice.lend()
         return np.array(self.slice.values("compute with"), dtype, copy=copy)
 
     __add__, __radd__ = _arithmetic(operator.add)
@@ -340,8 +344,9 @@ class Variable:
         except ValueError as error:
             raise error.__class__(f"cannot clone {self.name!r}: {error}") from None
         self._check_copyable()
-        slice = Slice(name, self.slice.world, next_stream(name), self.dtype, self.slice.placement)
-        slice.recipe, slice.is_named = recipe, self.slice.is_named
+        slice = Slice(
+            name, self.slice.world, next_stream(name), self.dtype, self.slice.placement, recipe, self.slice.is_named
+        )
         return self.with_slice(slice, linked=True)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -367,5 +372,9 @@ class Variable:
             self._clone_indices = self._clone_indices or []
             self._clone_indices.append(index)
         vars(twin).update(vars(self), _rows=copy.deepcopy(self._rows), _cloned_index=index, _clone_indices=None)
-        twin.slice = slice
+        twin.show(slice)
         return twin
+
+    def show(self, slice: Slice) -> None:
+        """Makes `data` that of another slice, as `gathered` does for a while."""
+        self.slice = slice

@@ -74,5 +74,5 @@ class Sample:
         self._is_needed = bool(self._counts.any())
 
     def digest(self, turn: int, flags: bytearray, skipped: int) -> int:
-        """For `is_balanced`, without the slices whose flag is `skipped`. Each turn takes other elements."""
+        """For `is_balanced`, without the slices whose flags have the bit `skipped`. Each turn takes other elements."""
         return self._digest(_INT64, self._rows, self._counts, flags, skipped, turn) if self._is_needed else 0

@@ -4,23 +4,27 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
+from shardparam.comm.lanes import Job
 from shardparam.slices.stored_names import StoredNames
 
 
 class Link(ABC):
-    """One serves all of a model's slices, which it is given as `Any` since they refer to it."""
+    """Tells a model of another library what happens to its slices. They are given as `Any`, since they refer to it."""
 
-    slices: list[Any]
+    slices: list[Any]  # in the model's order
     names: StoredNames
-    unweighted: str = ""  # why the gradients made since the last step have counted all ranks alike, if they have
 
     @abstractmethod
     def follow_model(self) -> None:
-        """Before an operation on a tuple: catch up with changes to the model, or raise."""
+        """Before an operation on a tuple: catches up with changes to the model, or raises."""
 
     @abstractmethod
     def follow(self, slice: Any) -> None:
-        """Before a slice's memory is touched: the library may have moved or freed it."""
+        """Before a slice's memory is touched: the library may have moved or freed it, or its values be on their way."""
+
+    @abstractmethod
+    def lend(self, slice: Any) -> None:
+        """`follow`, before the program is given the slice's array."""
 
     @abstractmethod
     def adopted(self, slice: Any) -> None:
@@ -31,18 +35,33 @@ class Link(ABC):
         """We have changed the values of these."""
 
     @abstractmethod
-    def stepped(self) -> None:
-        """Collective over the world: an optimizer has made a step."""
+    def expect_values(self, slices: list[Any], job: Job) -> None:
+        """A job is bringing these slices' new values. Whatever uses one must wait for it."""
+
+    @abstractmethod
+    def await_values(self) -> None:
+        """Waits for all that `expect_values` was told of."""
+
+    @abstractmethod
+    def before_reduction(self, links: "list[Link]", weight: float | None, is_whole: bool) -> None:
+        """Collective over the world, on the first of the links whose gradients are about to be reduced.
+
+        It finishes what the program has begun with them. With `is_whole`, no gradient is left in shares.
+        """
 
     @abstractmethod
     def depends_on_batches(self) -> str | None:
         """What in the model keeps statistics of the batches that a rank sees, if anything does."""
 
 
-def note_written(slices: Iterable[Any]) -> None:
-    by_link: dict[Link, list[Any]] = {}
+def by_link(slices: Iterable[Any]) -> dict[Link, list[Any]]:
+    found: dict[Link, list[Any]] = {}
     for slice in slices:
         if slice.link:
-            by_link.setdefault(slice.link, []).append(slice)
-    for link, its in by_link.items():
+            found.setdefault(slice.link, []).append(slice)
+    return found
+
+
+def note_written(slices: Iterable[Any]) -> None:
+    for link, its in by_link(slices).items():
         link.written(its)

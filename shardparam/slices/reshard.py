@@ -72,5 +72,6 @@ def reshard(slice: Slice, new: Placement) -> None:
     if data is not None:
         _refuse_differing_copies(slice, "reshard")
         data = _move(slice, data, new, allocation.zeros(new.slice_shape(world.rank), slice.dtype))
-        slice.placed = True
     slice.place(new, data)
+    if data is not None:
+        slice.mark_placed()

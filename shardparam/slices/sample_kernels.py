@@ -19,7 +19,7 @@ def sample_digest(like: Any, rows: np.ndarray, counts: np.ndarray, flags: Any, s
     total = 0
     for t in range(len(rows)):
         size, halves = rows[t, 1], rows[t, 2] // 2
-        if size and counts[t] and flags[t] != skipped:
+        if size and counts[t] and not flags[t] & skipped:
             words, mixed, element = pointer(_UINT16, rows[t, 0]), t + 1, turn * _STRIDE % size
             for _ in range(_ELEMENTS):
                 for half in range(halves):

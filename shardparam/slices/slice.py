@@ -16,7 +16,7 @@ from shardparam.init.streams import Stream, mix, stream_key
 from shardparam.layout.boxes import Box, Shape, part, shape_of
 from shardparam.layout.layout import Layout, as_layout
 from shardparam.layout.placement import Placement, declared
-from shardparam.slices.interim import Interim, Use
+from shardparam.slices.interim import GATHERED, Interim, Use
 from shardparam.slices.link import Link, note_written
 
 
@@ -31,23 +31,57 @@ class Changes:
         self.settings = 0  # in what their parameters ask of an optimizer
         self.is_wanted = True
 
-    def watch(self, slices: "list[Slice]") -> None:
-        alone = (self,)
-        for slice in slices:
-            slice.watchers = (*(w for w in slice.watchers if w.is_wanted), self) if slice.watchers else alone
+    def note(self, places: int = 0, names: int = 0, interims: int = 0, settings: int = 0) -> None:
+        self.places += places
+        self.names += names
+        self.interims += interims
+        self.settings += settings
+
+    def close(self) -> None:
+        """Lets the slices forget it, since its tuple is gone."""
+        self.is_wanted = False
 
 
 class Slice:
+    """One rank's values of a global array under a placement. Anyone may read its fields; only its methods set them."""
+
     # A step visits thousands of these, and slots keep each in a few cache lines.
     __slots__ = (
-        "_box", "array", "compared", "dtype", "fixed_by", "home", "interim", "is_empty", "is_named", "link", "name",
-        "placed", "placement", "recipe", "source", "stands_in_for", "stream", "synced", "watchers", "world",
-    )  # fmt: skip
+        "_box",
+        "_fixed_by",
+        "_watchers",
+        "array",
+        "compared",
+        "dtype",
+        "home",
+        "interim",
+        "is_empty",
+        "is_named",
+        "link",
+        "name",
+        "placed",
+        "placement",
+        "recipe",
+        "source",
+        "stands_in_for",
+        "stream",
+        "synced",
+        "world",
+    )
 
-    def __init__(self, name: str, world: Communicator, stream: Stream, dtype: np.dtype, placement: Placement) -> None:
-        self.name, self.is_named, self.world, self.home = name, True, world, world.transport.home
+    def __init__(
+        self,
+        name: str,
+        world: Communicator,
+        stream: Stream,
+        dtype: np.dtype,
+        placement: Placement,
+        recipe: MetaTensor | None = None,
+        is_named: bool = True,
+    ) -> None:
+        self.name, self.is_named, self.world, self.home = name, is_named, world, world.transport.home
         self.stream, self.dtype, self.placement = stream, dtype, placement
-        self.recipe: MetaTensor | None = None  # a light one outlives `materialize`, for `preview`
+        self.recipe = recipe  # a light one outlives `materialize`, for `preview`
         self.array: np.ndarray | None = None
         self.interim: Interim | None = None
         self.is_empty = False  # it has been given no value, so its shape is open
@@ -55,11 +89,20 @@ class Slice:
         self.synced = False  # a tuple has made the replicas agree
         self.compared = False  # a reduction has checked that they do
         self.source = ""  # the save that its values came from, if they did
-        self.fixed_by = ""  # why it cannot be moved, if it cannot
         self.link: Link | None = None
         self.stands_in_for: Slice | None = None  # inside `gathered`
-        self.watchers: tuple[Changes, ...] = ()
+        self._fixed_by = ""  # why it cannot be moved, if it cannot
+        self._watchers: tuple[Changes, ...] = ()
         self._box: Box | None = None
+
+    def report_to(self, changes: Changes) -> None:
+        watchers = self._watchers
+        self._watchers = (*(other for other in watchers if other.is_wanted), changes) if watchers else (changes,)
+
+    def report(self, **counts: int) -> None:
+        """Tells the tuples that hold it of a change. The counts are those of `Changes`."""
+        for changes in self._watchers:
+            changes.note(**counts)
 
     def declare(self, value: Any, layout: Any) -> None:
         """Take the dtype and shape of a `MetaTensor`, or of a global array or a number, which is copied."""
@@ -87,12 +130,49 @@ class Slice:
             )
         return as_global_array(value, repr(self.name))
 
+    def declare_empty(self, dtype: np.dtype) -> None:
+        """Has no dense value for now, so that its shape is open."""
+        self.is_empty, self.dtype = True, dtype
+
     def twin(self, name: str, array: np.ndarray | None) -> "Slice":
         """Another slice with the same placement, recipe and stream."""
-        twin = Slice(name, self.world, self.stream, self.dtype, self.placement)
-        twin.recipe, twin.array, twin.source = self.recipe, array, self.source
-        twin.is_empty, twin.is_named, twin.placed, twin.synced = self.is_empty, self.is_named, self.placed, self.synced
+        twin = Slice(name, self.world, self.stream, self.dtype, self.placement, self.recipe, self.is_named)
+        twin.array, twin.source = array, self.source
+        twin.is_empty, twin.placed, twin.synced = self.is_empty, self.placed, self.synced
         return twin
+
+    def stand_in_for(self, outer: "Slice", gathered: Placement | None) -> None:
+        """Makes a twin the slice that a `gathered` block shows: under a `gathered` placement, or the same one."""
+        self.stands_in_for, self.interim = outer, GATHERED
+        self.compared = outer.compared or gathered is not None  # gathered copies are made from the same pieces
+        if gathered:
+            self.place(gathered, None)
+
+    def show(self, array: np.ndarray | None) -> None:
+        """Gives a stand-in its gathered values for a while."""
+        self.array = array
+
+    def tie(self, link: Link, reason_to_stay: str) -> None:
+        """Makes it a tensor of another library's model."""
+        self.link = link
+        self.fix(reason_to_stay)
+
+    def fix(self, reason: str) -> None:
+        """Refuses all moves to another layout from now on."""
+        self._fixed_by = reason
+
+    # What is known of its replicas
+
+    def mark_synced(self) -> None:
+        self.synced = True
+
+    def mark_compared(self) -> None:
+        self.compared = True
+
+    def mark_loaded(self) -> None:
+        """Its values are a checkpoint's, which all replicas have read."""
+        self.synced, self.recipe = True, None
+        self.set_interim(None)
 
     # Where it lies
 
@@ -140,17 +220,19 @@ class Slice:
         return type(error)(f"cannot split {self.name!r} {shape}: {error}")
 
     def place(self, placement: Placement, array: np.ndarray | None) -> None:
+        if placement.layerwise != self.placement.layerwise:
+            self.synced = self.compared = False
         self.placement, self.array, self._box = placement, array, None
-        if (layout := placement.layout) and layout.part and layout.size == self.world.size:
-            axes = (axis for axis, chosen in enumerate(layout.part) if chosen)
-            self.world.transport.stage_axes.update({(layout.dev_mat, axis): layout for axis in axes})
-        for changes in self.watchers:
-            changes.places += 1
+        if self._watchers:
+            self.report(places=1)
+
+    def mark_placed(self) -> None:
+        """From now on only `reshard` changes its layout."""
+        self.placed = True
 
     def rename(self, name: str, is_named: bool) -> None:
         self.name, self.is_named = name, is_named
-        for changes in self.watchers:
-            changes.places, changes.names = changes.places + 1, changes.names + 1
+        self.report(places=1, names=1)
 
     # Whether it may be used
 
@@ -165,12 +247,11 @@ class Slice:
     def set_interim(self, interim: Interim | None) -> None:
         if interim is not self.interim:
             self.interim = interim
-            for changes in self.watchers:
-                changes.interims += 1
+            self.report(interims=1)
 
     def check_movable(self) -> None:
-        if self.fixed_by:
-            raise ValueError(f"{self.name!r} cannot be moved: {self.fixed_by}")
+        if self._fixed_by:
+            raise ValueError(f"{self.name!r} cannot be moved: {self._fixed_by}")
 
     def refuse_empty(self) -> None:
         if self.is_empty:
@@ -185,19 +266,30 @@ class Slice:
             self.link.follow(self)
         return self.array
 
+    def lend(self) -> np.ndarray | None:
+        """The array for the program, which may keep it and write to it at any time."""
+        self.check_home()
+        if self.link:
+            self.link.lend(self)
+        return self.array
+
     # Its values
 
     def adopt(self, array: np.ndarray) -> None:
         """Take memory of the right shape and dtype as the values."""
         if array is not self.array:
             self.array = array
-            for changes in self.watchers:
-                changes.places += 1
+            self.report(places=1)
             if self.link:
                 self.link.adopted(self)
         self.placed = True
         if self.recipe and not self.recipe.init.light:
             self.source, self.recipe = self.recipe.init.source, None
+
+    def borrow(self, array: np.ndarray) -> None:
+        """Takes another library's memory as the values, in place of a recipe."""
+        self.recipe = None
+        self.adopt(array)
 
     def materialize(self) -> np.ndarray:
         array = self.make(self.placement, self.world.rank, self.box) if self.array is None else self.array

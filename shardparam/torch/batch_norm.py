@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from shardparam.comm.communicator import Communicator
-from shardparam.gradients.accumulation import pass_weight
-from shardparam.torch.collectives import all_reduce
+from shardparam.gradients.accumulation.accumulator import loop_of
+from shardparam.gradients.terms import Alike
+from shardparam.torch.collectives import unwatched
 from shardparam.torch.module_link import ModuleLink
 
 
@@ -27,17 +28,26 @@ class SyncForward:
     def _sum(self, x: Any, weight: float | None) -> Any:
         """Over the ranks. Each one's loss will count by its weight, so the gradients that cross must too."""
         if weight is None:
-            return all_reduce(x, self._comm, grad="sum")
+            return unwatched.all_reduce(x, self._comm, grad="sum")
         inner = _with_scaled_gradient(x, 1 / weight) if weight else x * 0  # padding stays out of the statistics
-        return _with_scaled_gradient(all_reduce(inner, self._comm, grad="sum"), weight)
+        return _with_scaled_gradient(unwatched.all_reduce(inner, self._comm, grad="sum"), weight)
+
+    @staticmethod
+    def _weight(link: ModuleLink | None) -> float | None:
+        """That of this rank's micro-batch, or `None` if all count alike."""
+        if link is None:
+            return None
+        if (loop := loop_of(link.gradients.gradients)) and loop.is_running:
+            return loop.pass_weight
+        if torch.is_grad_enabled():
+            link.gradients.assume(Alike("SyncBatchNorm has mixed the ranks' gradients"))
+        return 0.0 if link.is_padding else None
 
     def __call__(self, x: Any) -> Any:
         module, link = self._module, self._link()
         if not module.training or x.dim() < 2 or (link and link.is_whole):
             return type(module).forward(module, x)
-        weight = pass_weight(self._comm.transport.home)
-        if link and weight is None and torch.is_grad_enabled():
-            link.unweighted = "SyncBatchNorm has mixed the ranks' gradients"
+        weight = self._weight(link)
         dims, shape = [0, *range(2, x.dim())], (1, -1) + (1,) * (x.dim() - 2)
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         count = self._comm.all_reduce(0 if weight == 0 else x.numel() // x.shape[1])

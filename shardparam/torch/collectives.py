@@ -1,5 +1,6 @@
 """Differentiable collectives on tensors."""
 
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,7 +11,9 @@ from shardparam.base.dtypes import as_array
 from shardparam.base.errors import WrongTypeError
 from shardparam.comm.adjoints import Collectives, Map, Pair
 from shardparam.comm.communicator import Communicator
+from shardparam.gradients.terms import Alike
 from shardparam.torch.arrays import to_torch
+from shardparam.torch.guards import gradient_of
 
 
 def _run(function: Map | None, x: Any) -> Any:
@@ -32,6 +35,32 @@ class _Linear(torch.autograd.Function):
         return _Linear.apply(gradient, *context.maps), None, None
 
 
+def _note_mixing(node: Any, comm: Communicator, name: str) -> None:
+    """Has the modules whose gradients pass through this node check that its ranks' samples count alike."""
+    alike = Alike(f"the backward of sp.torch.{name} has mixed their gradients", comm.ranks)
+
+    def tell_modules(*_: Any) -> None:
+        waiting = [node_reference()]
+        while waiting:
+            if (current := waiting.pop()) is not None and alike.ranks not in current.metadata:
+                current.metadata[alike.ranks] = True  # so that the graph is walked once, however many calls it has
+                waiting += [following for following, _ in current.next_functions]
+                if (weight := getattr(current, "variable", None)) is not None and (gradient := gradient_of(weight)):
+                    del current.metadata[alike.ranks]  # a weight's node may outlive this graph
+                    gradient.siblings.assume(alike)
+
+    if comm.size > 1 and node is not None:
+        node_reference = weakref.ref(node)
+        node.register_prehook(tell_modules)
+
+
+def _apply_and_watch(make_pair: Callable[..., Pair], x: Any, comm: Communicator, *arguments: Any) -> Any:
+    result = _apply(make_pair, x, comm, *arguments)
+    if result is not x and "same" not in arguments:  # that backward sends nothing
+        _note_mixing(result.grad_fn, comm, make_pair.__name__)
+    return result
+
+
 def _apply(make_pair: Callable[..., Pair], x: Any, *arguments: Any) -> Any:
     if not isinstance(x, torch.Tensor):
         raise WrongTypeError(f"sp.torch.{make_pair.__name__} takes a tensor, not {type(x).__name__}")
@@ -42,7 +71,7 @@ def _apply(make_pair: Callable[..., Pair], x: Any, *arguments: Any) -> Any:
 
 
 class _Exchange(torch.autograd.Function):
-    """It is its own adjoint."""
+    """Sends each rank its piece. It is its own adjoint."""
 
     @staticmethod
     def forward(context: Any, comm: Communicator, *pieces: Any) -> Any:
@@ -62,9 +91,12 @@ def exchange(pieces: Iterable[Any], comm: Communicator) -> list[Any]:
     listed = list(pieces)
     if not isinstance(comm, Communicator) or not all(isinstance(piece, torch.Tensor) for piece in listed):
         raise WrongTypeError('sp.torch.exchange takes a list of tensors, and then a communicator such as mesh["ep"]')
-    return list(_Exchange.apply(comm, *listed))
+    arrived = list(_Exchange.apply(comm, *listed))
+    _note_mixing(next((piece.grad_fn for piece in arrived if piece.grad_fn), None), comm, "exchange")
+    return arrived
 
 
-_COLLECTIVES = Collectives(_apply)
+unwatched = Collectives(_apply)  # for callers that see to the ranks' weights themselves
+_COLLECTIVES = Collectives(_apply_and_watch)
 all_reduce, all_gather, fan_out = _COLLECTIVES.all_reduce, _COLLECTIVES.all_gather, _COLLECTIVES.fan_out
 split, reduce_scatter, all_to_all = _COLLECTIVES.split, _COLLECTIVES.reduce_scatter, _COLLECTIVES.all_to_all

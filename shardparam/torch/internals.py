@@ -34,3 +34,18 @@ def registries(module: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, A
     """A module's own parameters, buffers and submodules. The public iterators skip repeats, and are far slower."""
     fields = vars(module)
     return fields["_parameters"], fields["_buffers"], fields["_modules"]
+
+
+def tensors_sharing_memory(tensor: Any) -> int:
+    """A count that grows with each tensor in the same storage, and with each owner of this one outside Python."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) + tensor._use_count()  # noqa: SLF001
+
+
+def is_being_traced() -> bool:
+    """Whether `torch.compile` is looking at the program, and not running it."""
+    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None  # noqa: SLF001
+
+
+def new_wrapper(cls: type, shape: Any, dtype: Any) -> Any:
+    """An instance of a subclass of `Tensor` that has no memory."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)  # noqa: SLF001

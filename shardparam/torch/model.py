@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardparam.base.addresses import address
 from shardparam.base.dtypes import as_array
 from shardparam.base.errors import WrongTypeError, check_flag
 from shardparam.init.initializer import FromArray
@@ -15,12 +16,12 @@ from shardparam.parameters.parameter_tuple import ParameterTuple
 from shardparam.parameters.variable import Variable
 from shardparam.runtime.mesh import Mesh
 from shardparam.runtime.world import world
+from shardparam.slices.slice import Slice
 from shardparam.torch.arrays import numpy_dtype
 from shardparam.torch.batch_norm import SyncForward
 from shardparam.torch.construction.storage import pending_of
-from shardparam.torch.gradient import ScatteredGradient, TorchGradient
-from shardparam.torch.guards import Guard, find_guard, set_own_grad
-from shardparam.torch.internals import ignoring_subclasses
+from shardparam.torch.ddp import refuse_ddp
+from shardparam.torch.guards import find_guard, gradient_of, set_own_grad
 from shardparam.torch.inventory import Entry, Kind, refuse_overlaps, take_inventory
 from shardparam.torch.module_link import ModuleLink, Tie
 from shardparam.torch.sharding.division import choose_units, owners_of_weights
@@ -38,6 +39,8 @@ class _Borrowed(FromArray):
 
 
 class _Axes(NamedTuple):
+    """The axes along which a module is split."""
+
     mesh: Mesh | None
     shard: str | None
     tensor_parallel: str | None
@@ -103,25 +106,38 @@ def _member(entry: Entry, layout: Layout | None, partial: tuple[str, ...]) -> Va
     if value is None:
         if not tensor.is_contiguous():
             tensor.data = tensor.data.contiguous()
-        member.slice.recipe = None
-        member.slice.adopt(as_array(tensor, repr(name)))
+        member.slice.borrow(as_array(tensor, repr(name)))
     return member
 
 
 def _link(module: Any, entries: list[Entry], members: list[Variable], shard: str | None) -> ModuleLink:
-    link = ModuleLink(module, {member.slice: Tie(entry) for member, entry in zip(members, entries)})
-    for member, (slice, tie) in zip(members, link.ties.items()):
-        slice.link, slice.fixed_by = link, "it belongs to a PyTorch module; choose its layout in sp.from_torch"
-        tie.is_sharded = shard is not None and member.layout is not None and member.ndim > 0
+    ties = {
+        member.slice: Tie(entry, is_sharded=shard is not None and member.layout is not None and member.ndim > 0)
+        for member, entry in zip(members, entries)
+    }
+    link = ModuleLink(module, world(), ties)
+    for member, (slice, tie) in zip(members, ties.items()):
+        slice.tie(link, "it belongs to a PyTorch module; choose its layout in sp.from_torch")
         if isinstance(member, Parameter):
-            member.gradient = (ScatteredGradient if tie.is_sharded else TorchGradient)(slice, tie.tensor)
-            if member.layout or find_guard(tie.tensor):
-                guard = Guard.of(tie.tensor)
-                guard.name, guard.copy, guard.link = repr(slice.name), None, link if member.layout else None
+            if member.layout:
                 set_own_grad(tie.tensor, None)
+            split_by = link if member.layout else None
+            member.use_gradient(
+                _gradient_so_far(slice, tie) or link.gradients.add(slice, tie.tensor, tie.is_sharded, split_by)
+            )
         if member.is_init and tie.entry.kind is not Kind.EXTRA:
-            tie.note_address()
+            tie.note_memory(is_borrowed=True)
     return link
+
+
+def _gradient_so_far(slice: Slice, tie: Tie) -> Any:
+    """A weight that an earlier `from_torch` has taken as it is has one gradient for both tuples."""
+    gradient = gradient_of(tie.tensor)
+    if gradient is None or gradient.slice.world is not slice.world or slice.placement.layout or slice.array is None:
+        return None
+    before = gradient.slice.array
+    is_same = before is not None and (before.shape, before.dtype) == (slice.shape, slice.dtype)
+    return gradient if is_same and address(before) == address(slice.array) else None
 
 
 def _shard(link: ModuleLink, members: list[Variable], axis: str, chosen: list[Any], regather: bool) -> None:
@@ -133,10 +149,9 @@ def _shard(link: ModuleLink, members: list[Variable], axis: str, chosen: list[An
     spare: list[Any] = []
     units = {module: Unit(names[module], axis, its, spare) for module, its in weights.items()}
     by_slice = {p.slice: units[module] for module, its in weights.items() for p in its}
-    with ignoring_subclasses():
-        for slice in by_slice:
-            link.ties[slice].note_address()
-    link.sharding = Sharding(link, units, by_slice, regather)
+    for slice in by_slice:
+        link.ties[slice].note_address()
+    link.use_sharding(Sharding(link, units, by_slice, regather))
 
 
 def from_torch(
@@ -145,7 +160,9 @@ def from_torch(
     """`sp.from_torch`. Whatever it refuses, it refuses before it changes the module."""
     if not isinstance(module, torch.nn.Module):
         raise WrongTypeError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
-    check_flag(regather, "regather"), check_flag(sync_buffers, "sync_buffers")
+    check_flag(regather, "regather")
+    check_flag(sync_buffers, "sync_buffers")
+    refuse_ddp(module)
     if (shard is None and (units is not None or not regather)) or (tensor_parallel is None and plan is not None):
         raise ValueError("units and regather need shard=, and plan needs tensor_parallel=")
     axes, entries = _Axes.checked(mesh, shard, tensor_parallel), take_inventory(module)
@@ -164,7 +181,7 @@ def from_torch(
     for entry in entries:
         key, is_weight = id(entry.tensor), entry.kind is Kind.WEIGHT
         layout = axes.layout(entry.tensor, dims.get(key), key in partial) if is_weight else None
-        members.append(_member(entry, layout, (tensor_parallel,) * (key in partial)))
+        members.append(_member(entry, layout, (tensor_parallel,) if key in partial else ()))
     borrowed = {member for member in members if isinstance(member.init_mode, _Borrowed)}
     link = _link(module, entries, members, shard)
     if shard:
@@ -172,15 +189,15 @@ def from_torch(
     if comm:
         TensorParallel(link, tensor_parallel, comm, planned)
     _synchronize(link, members, axes, sync_buffers)
-    if borrowed:  # the module had values, and has them again: rank 0's
-        ParameterTuple(member for member in members if member.is_init or member in borrowed).init_data()
+    # What had values has them again: rank 0's.
+    ParameterTuple(member for member in members if member.is_init or member in borrowed).init_data()
     return ParameterTuple(members)
 
 
 def _synchronize(link: ModuleLink, members: list[Variable], axes: _Axes, sync_buffers: bool) -> None:
     comm = world()
     if sync_buffers and comm.size > 1:
-        link.buffers = ParameterTuple(member for member in members if not isinstance(member, Parameter))
+        link.sync_at_each_reduction(ParameterTuple(m for m in members if not isinstance(m, Parameter)))
     if axes.mesh and axes.tensor_parallel:  # along that axis the samples are the same
         comm = axes.mesh[tuple(axis for axis in axes.mesh.axis_names if axis != axes.tensor_parallel)]
     for module in link.module.modules():

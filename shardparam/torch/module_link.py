@@ -1,42 +1,106 @@
 """`ModuleLink`: keeps a module and the slices of its `state_dict` from ever coming apart."""
 
-from collections.abc import Iterable
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
 from shardparam.base.dtypes import as_array
+from shardparam.comm.communicator import Communicator
+from shardparam.comm.lanes import Job
 from shardparam.parameters.parameter_tuple import ParameterTuple
 from shardparam.slices.link import Link
 from shardparam.slices.slice import Slice
 from shardparam.torch.arrays import to_torch
-from shardparam.torch.guards import find_guard
-from shardparam.torch.internals import ignoring_subclasses, registries
+from shardparam.torch.arrivals import Arrivals
+from shardparam.torch.gradients.module_gradients import ModuleGradients
+from shardparam.torch.guards import find_guard, gradient_of
+from shardparam.torch.internals import ignoring_subclasses, registries, set_versions, tensors_sharing_memory, version_of
 from shardparam.torch.inventory import Entry, Kind, Structure, take_inventory
 from shardparam.torch.stored_names import ModuleNames
 
 
 class Tie:
-    """One slice's tensor."""
+    """One slice's tensor, and where its values should lie."""
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: Entry, is_sharded: bool) -> None:
         self.entry, self.tensor = entry, entry.tensor
-        self.is_sharded = False  # then the tensor has memory of its unit's, and else the slice's own
-        self.at: int | None = None  # where the tensor's values should lie
+        self.is_sharded = is_sharded  # then the tensor has memory of its unit's, and else the slice's own
+        self.at: int | None = None
+        self._expected_owners = 0  # of that memory, while nothing but the tensor and the slice refers to it
 
     def note_address(self) -> None:
-        self.at = self.tensor.data_ptr() if self.tensor.numel() else None
+        with ignoring_subclasses():
+            self.at = self.tensor.data_ptr() if self.tensor.numel() else None
+
+    def note_memory(self, is_borrowed: bool) -> None:
+        """The tensor and the slice now share memory, which is PyTorch's if it `is_borrowed`."""
+        self.note_address()
+        self._expected_owners = _owners_of_unshared_memory(self.tensor.dtype, is_borrowed)
+
+    def note_lent(self) -> None:
+        """The program has the slice's array, and nothing tells how long it keeps that."""
+        self._expected_owners = 0
+
+    def is_sole_owner(self) -> bool:
+        with ignoring_subclasses():
+            return tensors_sharing_memory(self.tensor) == self._expected_owners
+
+
+@functools.cache
+def _owners_of_unshared_memory(dtype: Any, is_borrowed: bool) -> int:
+    sample = torch.nn.Parameter(torch.zeros(1, dtype=dtype), requires_grad=False)
+    array = as_array(sample, "a weight") if is_borrowed else None
+    count = tensors_sharing_memory(sample)
+    del array
+    return count
 
 
 class ModuleLink(Link):
-    def __init__(self, module: Any, ties: dict[Slice, Tie]) -> None:
+    """Follows what PyTorch does to a module's tensors, and tells PyTorch what shardparam does to their slices."""
+
+    def __init__(self, module: Any, world: Communicator, ties: dict[Slice, Tie]) -> None:
         self.module, self.ties, self.slices = module, ties, list(ties)
         self.names = ModuleNames(module, {slice: tie.entry.names[1:] for slice, tie in ties.items()})
-        self.buffers: ParameterTuple | None = None  # those that each step makes equal
+        self.gradients = ModuleGradients(world, type(module).__name__, self._sync_buffers)
         self.sharding: Any = None
         self.is_whole = False  # inside `sp.torch.gathered`
-        self._structure = Structure(module)
+        self.is_padding = False  # the forward that is running repeats a batch, only to keep the other ranks company
+        self._buffers: ParameterTuple | None = None
+        self._structure, self._arrivals = Structure(module), Arrivals()
+
+    def use_sharding(self, sharding: Any) -> None:
+        self.sharding = sharding
+
+    def sync_at_each_reduction(self, buffers: ParameterTuple) -> None:
+        self._buffers = buffers
+
+    @contextlib.contextmanager
+    def whole(self) -> Iterator[None]:
+        """Inside it the module's weights are whole, so that it makes no collective call."""
+        self.is_whole = True
+        try:
+            yield
+        finally:
+            self.is_whole = False
+
+    @contextlib.contextmanager
+    def padding(self) -> Iterator[None]:
+        """Inside it a forward counts for nothing. It leaves the buffers alone, but for statistics of all ranks."""
+        modules = [module for module in self.module.modules() if not isinstance(module, torch.nn.SyncBatchNorm)]
+        held = [(m, name, b, b.clone()) for m in modules for name, b in registries(m)[1].items() if b is not None]
+        self.is_padding = True
+        try:
+            yield
+        finally:
+            self.is_padding = False
+            for module, name, buffer, values in held:
+                if buffer.shape == values.shape:
+                    buffer.detach().copy_(values)
+                setattr(module, name, buffer)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -73,8 +137,15 @@ class ModuleLink(Link):
         return [tie.entry._replace(tensor=tie.tensor) for tie in self.ties.values()], take_inventory(self.module)
 
     def follow(self, slice: Slice) -> None:
+        tie = self.ties[slice]
+        if self._arrivals and (guard := find_guard(tie.tensor)) and guard.await_values:
+            guard.await_values()
         with ignoring_subclasses():
-            self._follow(slice, self.ties[slice])
+            self._follow(slice, tie)
+
+    def lend(self, slice: Slice) -> None:
+        self.follow(slice)
+        self.ties[slice].note_lent()
 
     def _follow(self, slice: Slice, tie: Tie) -> None:
         kind, (owner, attribute) = tie.entry.kind, tie.entry.places[0]
@@ -116,15 +187,13 @@ class ModuleLink(Link):
         assert slice.array is not None
         if tie.entry.kind is Kind.BUFFER:
             self._take(slice, tie.tensor)
-        with ignoring_subclasses():
-            if not tie.is_sharded:
+        if not tie.is_sharded:
+            with ignoring_subclasses():
                 tie.tensor.data = to_torch(slice.array)
-                tie.note_address()
+            tie.note_memory(is_borrowed=False)
         if guard := find_guard(tie.tensor):
-            guard.copy = None
+            guard.allow_copies(None)
             guard.lift(tie.tensor, "lazy")
-            if not (guard.reasons or guard.link):
-                guard.remove(tie.tensor)
 
     def written(self, slices: Iterable[Slice]) -> None:
         edited = []
@@ -136,12 +205,42 @@ class ModuleLink(Link):
                 self.sharding.outdate(slice)
             else:
                 edited.append(tie.tensor)
-        torch.autograd.graph.increment_version(edited)
+        with ignoring_subclasses():
+            torch.autograd.graph.increment_version(edited)
+            for gradient in filter(None, map(gradient_of, edited)):
+                gradient.siblings.note_written(gradient)
+        torch.clear_autocast_cache()  # which holds casts of the old values
 
-    def stepped(self) -> None:
-        self.unweighted = ""
-        if self.buffers:
-            self.buffers.broadcast()
+    def expect_values(self, slices: list[Slice], job: Job) -> None:
+        ties = [self.ties[slice] for slice in slices]
+        # A compiled graph takes its weights without asking their class.
+        is_watched = not self.gradients.is_traced and not any(tie.is_sharded for tie in ties)
+        if is_watched and all(tie.is_sole_owner() for tie in ties):
+            self._arrivals.expect(job, [tie.tensor for tie in ties])
+        else:
+            job.wait()
+
+    def await_values(self) -> None:
+        self._arrivals.wait_for_all()
+
+    def before_reduction(self, links: list[Any], weight: float | None, is_whole: bool) -> None:
+        modules = list(dict.fromkeys(module for link in links for module in link.modules_of_gradients))
+        for module in modules:
+            module.finish(modules, weight, is_whole)
+
+    @functools.cached_property
+    def modules_of_gradients(self) -> list[ModuleGradients]:
+        """Its own, and those of earlier calls of `from_torch` that took some of the same weights."""
+        gradients = filter(None, (gradient_of(tie.tensor) for tie in self.ties.values()))
+        return list(dict.fromkeys([*(gradient.siblings for gradient in gradients), self.gradients]))
+
+    def _sync_buffers(self) -> None:
+        """Collective over the world. Their versions stay, as under DDP, so that a graph that was retained can run."""
+        if self._buffers:
+            tensors = [self.ties[slice].tensor for slice in self._buffers.members.slices]
+            versions = list(map(version_of, tensors))
+            self._buffers.broadcast()
+            set_versions(tensors, versions)
 
     def depends_on_batches(self) -> str | None:
         for name, module in self.module.named_modules():

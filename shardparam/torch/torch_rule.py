@@ -15,8 +15,9 @@ from shardparam.base.errors import WrongTypeError, check_flag
 from shardparam.init.meta import initializer
 from shardparam.layout.boxes import Shape
 from shardparam.optim.optimizer import Optimizer
-from shardparam.optim.rule import Recipes, Rule
+from shardparam.optim.rules.rule import Rule
 from shardparam.optim.schedules import Rate
+from shardparam.optim.state import Recipes
 from shardparam.parameters.policies import Clip
 from shardparam.torch.arrays import numpy_dtype, to_torch
 

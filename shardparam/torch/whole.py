@@ -11,7 +11,7 @@ from shardparam.slices import reshard
 from shardparam.slices.comparison import hash_of
 from shardparam.slices.interim import GATHERED, Use
 from shardparam.torch.arrays import to_torch
-from shardparam.torch.guards import Guard, find_guard, own_grad
+from shardparam.torch.guards import Guard, find_guard, own_grad, set_own_grad
 from shardparam.torch.module_link import ModuleLink
 
 
@@ -22,21 +22,23 @@ def _whole_weight(slice: Any, tensor: Any, guard: Guard) -> Iterator[None]:
     digest, interim, grad, reasons = hash_of(values), slice.interim, own_grad(tensor), dict(guard.reasons)
     for kind in reasons:
         guard.lift(tensor, kind)
-    own, tensor.grad = tensor.data, None
+    own = tensor.data
+    set_own_grad(tensor, None)
     try:
         tensor.data = to_torch(values)
         slice.set_interim(GATHERED)
         yield
         is_replaced = values.size and (tensor.data_ptr(), tensor.shape) != (values.ctypes.data, values.shape)
-        if is_replaced or hash_of(values) != digest or tensor.grad is not None:
+        if is_replaced or hash_of(values) != digest or own_grad(tensor) is not None:
             raise RuntimeError(
-                f"{slice.name!r} was {'changed' if tensor.grad is None else 'given a gradient'} inside "
+                f"{slice.name!r} was {'changed' if own_grad(tensor) is None else 'given a gradient'} inside "
                 "sp.torch.gathered, where it is a temporary copy; use sp.load or params[name].set_parameter_data, "
                 "and train outside the block"
             )
     finally:
-        tensor.grad, tensor.data = None, own
-        tensor.grad = grad
+        set_own_grad(tensor, None)
+        tensor.data = own
+        set_own_grad(tensor, grad)
         slice.set_interim(interim)
         for kind, reason in reasons.items():
             guard.block(tensor, kind, reason)
@@ -45,15 +47,15 @@ def _whole_weight(slice: Any, tensor: Any, guard: Guard) -> Iterator[None]:
 @contextlib.contextmanager
 def _whole_model(link: ModuleLink) -> Iterator[None]:
     link.follow_model()
+    link.await_values()
     with contextlib.ExitStack() as weights:
         for slice, tie in link.ties.items():
             if (guard := find_guard(tie.tensor)) and guard.reasons:
                 weights.enter_context(_whole_weight(slice, tie.tensor, guard))
-        link.is_whole = True
-        try:
+        weights.callback(torch.clear_autocast_cache)  # which would keep casts of the copies
+        torch.clear_autocast_cache()
+        with link.whole():
             yield
-        finally:
-            link.is_whole = False
 
 
 @contextlib.contextmanager

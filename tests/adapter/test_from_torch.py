@@ -85,7 +85,7 @@ def test_other_libraries_gradients_are_not_copied():
     assert p.grad.ctypes.data == array.unsafe_buffer_pointer() and p.grad.all()
 
 
-def test_replaced_tensors_and_repeated_sums_do_not_pass_silently(tmp_path):
+def test_replaced_tensors_and_repeated_sums_are_followed(tmp_path):
     model = torch.nn.BatchNorm1d(1)
     params = sp.from_torch(model)
     model.running_mean.data = model.running_mean.data + 5
@@ -96,8 +96,8 @@ def test_replaced_tensors_and_repeated_sums_do_not_pass_silently(tmp_path):
     model.weight.sum().backward()
     params.all_reduce_grads(mean=False)
     model.weight.sum().backward()
-    with pytest.raises(RuntimeError, match="'weight' was changed after a reduction"):
-        params.all_reduce_grads(mean=False)
+    params.all_reduce_grads(mean=False)
+    assert model.weight.grad.item() == 2
     model.weight = torch.nn.Parameter(torch.ones(1))
     with pytest.raises(RuntimeError, match="moved 'weight'"):
         sp.save(tmp_path / "c", params)

@@ -81,8 +81,8 @@ def test_misuse_is_refused_by_name():
         loss_of(model, batch).backward()
     optimizer.zero_grad()
     loss_of(model, batch).backward()
-    with pytest.raises(RuntimeError, match="grad_clip="):
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    with pytest.raises(RuntimeError, match=r"'table\.weight'.*split over the ranks.*shard_optimizer"):
+        model.table.weight.grad.sum()
     with pytest.raises(ValueError, match="accumulate"):
         optimizer.step(weight=1 + sp.world().rank)
 

@@ -152,9 +152,10 @@ def test_a_gradient_for_another_optimizer_points_to_combined():
     loop(p, optimizer)  # the other's finished loop is no fault of this one
     other.step(), optimizer.step()
     loop(p, optimizer, lambda: sp.world().rank and q.accumulate_grad([1, 1]))
-    for each in (other, optimizer):
-        with pytest.raises(RuntimeError, match="Combined"):
-            each.step()
+    with pytest.raises(RuntimeError, match="Combined"):
+        other.step()
+    optimizer.step()
+    assert (p.data.tolist(), q.data.tolist()) == ([-2, -2], [-1, -1])
 
 
 @pytest.mark.ranks(2)

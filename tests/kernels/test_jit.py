@@ -28,7 +28,7 @@ def test_a_damaged_or_full_cache_only_costs_time(tmp_path):
 def test_a_change_to_a_module_that_is_compiled_in_gives_fresh_code(tmp_path):
     shutil.copytree(jobs.ROOT / "shardparam", tmp_path / "shardparam", ignore=shutil.ignore_patterns("__pycache__"))
     code = """
-        from shardparam.optim import kernels
+        from shardparam.optim.updaters import kernels
         counter, settings = np.zeros(1, np.int64), np.zeros((1, 8))
         kernels.advance(counter.dtype, np.zeros(1, np.int64), np.array([counter.ctypes.data]), settings, 1)
         print(settings.argmax())

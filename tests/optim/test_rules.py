@@ -5,7 +5,7 @@ import pytest
 from expect import close, noise, same_bits, two_axes
 
 import shardparam as sp
-from shardparam.optim.muon import MuonRule
+from shardparam.optim.rules.muon import MuonRule
 
 
 class Lion(sp.optim.Rule):

@@ -242,8 +242,7 @@ class _Plan:
             np.copyto(v.data, master, where=master.astype(narrow) == v.data)
         for v in contents.variables.values():
             if v not in missing:
-                v.slice.synced, v.slice.recipe = True, None
-                v.slice.set_interim(None)
+                v.slice.mark_loaded()
         note_written(slice for slice, v in zip(contents.members.slices, contents.members.variables) if v not in missing)
         if unset := [contents.variables[key] for key in self._missing if key not in contents.state]:
             ParameterTuple(unset).init_data()

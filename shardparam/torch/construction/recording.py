@@ -177,7 +177,7 @@ def _can_be_lazy(tensor: Any) -> bool:
 
 def _guard(weight: Any) -> Any:
     guard = Guard.of(weight)
-    guard.copy = _copy
+    guard.allow_copies(_copy)
     guard.block(weight, "lazy", NO_VALUES)
     return weight
 

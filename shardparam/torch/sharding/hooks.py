@@ -7,6 +7,7 @@ call that began after that one ended.
 
 import functools
 import itertools
+import weakref
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -45,7 +46,14 @@ def _stored(modules: list[Any]) -> list[tuple[Any, str]]:
     return [(own, key) for own in map(vars, modules) for key, value in own.items() if type(value) is torch.Tensor]
 
 
+def _call_weakly(method: Any, unit: Any, _: Any) -> None:
+    if on_gradient := method():
+        on_gradient(unit())
+
+
 class Sharding:
+    """Opens and closes a module's units from its hooks, in forward and in backward."""
+
     def __init__(self, link: ModuleLink, units: dict[Any, Unit], by_slice: dict[Slice, Unit], regather: bool) -> None:
         self._link, self._by_slice, self._regather = link, by_slice, regather
         self._root, self._ticks = units.get(link.module), itertools.count()
@@ -59,9 +67,11 @@ class Sharding:
             )
             module.register_forward_hook(functools.partial(self._after_forward, unit), always_call=True)
         for slice, unit in by_slice.items():
+            # The garbage collector cannot follow what a tensor's hooks hold, so it would keep the module for good.
+            hook = functools.partial(_call_weakly, weakref.WeakMethod(self._on_gradient), weakref.ref(unit))
             tensor = link.ties[slice].tensor
             is_trained = tensor.requires_grad  # only such a one takes a hook, and it may be unfrozen later
-            tensor.requires_grad_(True).register_post_accumulate_grad_hook(functools.partial(self._on_gradient, unit))
+            tensor.requires_grad_(True).register_post_accumulate_grad_hook(hook)
             tensor.requires_grad_(is_trained)
 
     def _before_forward(self, unit: Unit, module: Any, args: Any, kwargs: Any) -> None:
@@ -108,13 +118,9 @@ class Sharding:
         if call in self._backwards:
             self._backwards.remove(call)
             call.unit.close(keep=False)
-            self._send(call.unit)
+            call.unit.reduce_scatter()
 
-    def _send(self, unit: Unit) -> None:
-        if not unit.send_gradients():
-            self._link.unweighted = "a sharded module's gradients have left during backward,"
-
-    def _on_gradient(self, unit: Unit, _: Any) -> None:
+    def _on_gradient(self, unit: Unit) -> None:
         """A gradient may come after its unit's turn, as through a cast that autocast has kept from an earlier pass."""
         self._refuse_while_whole()
         if unit not in self._late and not any(call.unit is unit for call in self._backwards):
@@ -124,7 +130,7 @@ class Sharding:
     def _send_late(self, unit: Unit) -> None:
         self._late.pop(unit, None)
         if unit.has_gradients():
-            self._send(unit)
+            unit.reduce_scatter()
 
     def _refuse_while_whole(self) -> None:
         if self._link.is_whole:

@@ -8,16 +8,17 @@ import torch
 from shardparam.base import allocation
 from shardparam.comm.group import Details
 from shardparam.comm.lanes import Job
-from shardparam.gradients.fetching import Fetcher
-from shardparam.gradients.gathering import Gathering
-from shardparam.gradients.gradient import Gradient, Mark
+from shardparam.gradients.sharding.prefetch import Fetcher
+from shardparam.gradients.sharding.reduce_scatter import Gathering
+from shardparam.gradients.terms import Alike
 from shardparam.parameters.parameter import Parameter
 from shardparam.torch.arrays import to_torch
-from shardparam.torch.gradient import TorchGradient
-from shardparam.torch.guards import Guard, own_grad, set_own_grad
+from shardparam.torch.gradients.mean import as_value
+from shardparam.torch.guards import Guard, gradient_of, own_grad, set_own_grad
 from shardparam.torch.internals import ignoring_subclasses, set_versions, version_of
 
 _ALIGNMENT = 64
+_UNWEIGHTED = Alike("a sharded module's gradients have left during backward,")
 
 
 class _FetcherInPlace(Fetcher):
@@ -54,16 +55,16 @@ class Unit:
         self._world = world = slices[0].world
         details = Details.of(f"{slice.name!r} {slice.declaration}" for slice in slices)
         self._plan = Gathering(world, slices, gradients, axis, details)
-        self._fetcher, inside = _FetcherInPlace(self._plan, spare), self._plan.split.values()
-        self._made: list[Gradient] = [TorchGradient(s, tensor) for s, tensor in zip(inside, self._tensors)]
+        self._fetcher = _FetcherInPlace(self._plan, spare)
+        self._siblings = gradient_of(self._tensors[0]).siblings
         self._guards = [Guard.of(tensor) for tensor in self._tensors]
         self._reason = (
             f"outside {name}, the unit that holds it, where this rank has only a slice; use it inside "
             "`with sp.torch.gathered(module):`, or choose units= so that one unit covers every use"
         )
         with ignoring_subclasses():
-            for tensor, whole, guard, gradient in zip(self._tensors, self._fetcher.arrays, self._guards, gradients):
-                tensor.data, guard.gradient = to_torch(whole), gradient
+            for tensor, whole in zip(self._tensors, self._fetcher.arrays):
+                tensor.data = to_torch(whole)
         self._users, self._is_fetched = 0, False
         self._versions: list[int] | None = None  # those under which autograd has saved the present values
         self._block()
@@ -144,12 +145,17 @@ class Unit:
     def has_gradients(self) -> bool:
         return any(own_grad(tensor) is not None for tensor in self._tensors)
 
-    def send_gradients(self) -> bool:
-        """Collective over the world: average what PyTorch has made. Returns whether the ranks were weighted."""
-        loop = self._plan.running_loop()
-        weight, mark = (loop.pass_weight, None) if loop else (None, Mark(None, frozenset()))
+    def reduce_scatter(self) -> None:
+        """Collective along the axis: averages what PyTorch has made, and gives each rank its slices of that."""
+        loop, siblings = self._plan.running_loop(), self._siblings
+        grads = list(map(own_grad, self._tensors))
+        made = [
+            None if grad is None else as_value(slice, grad) for slice, grad in zip(self._plan.split.values(), grads)
+        ]
+        for tensor in self._tensors:
+            set_own_grad(tensor, None)
+        assumed = siblings.assumed if loop else siblings.assumed | {_UNWEIGHTED}
         with self._world.operation:
-            self._plan.average(self._made, f"the end of the backward of {self.name}", weight, mark, are_ours=True)
-            for gradient in self._made:
-                gradient.clear()
-        return loop is not None
+            call = f"the end of the backward of {self.name}"
+            self._plan.reduce_scatter(made, call, loop.pass_weight if loop else None, assumed, are_ours=True)
+        siblings.note_backward()

@@ -7,7 +7,7 @@ import torch
 
 from shardparam.comm.communicator import Communicator
 from shardparam.init.streams import mix
-from shardparam.torch.collectives import all_reduce, fan_out
+from shardparam.torch.collectives import unwatched
 from shardparam.torch.guards import Guard
 from shardparam.torch.internals import is_in_backward
 from shardparam.torch.module_link import ModuleLink
@@ -90,7 +90,7 @@ class TensorParallel:
                     self._agreement.compare_activations(planned.name, input)
                 if module.training and self._comm.size > 1:
                     self._generator.part()
-                return linear(fan_out(input, self._comm), module.weight, module.bias)
+                return linear(unwatched.fan_out(input, self._comm), module.weight, module.bias)
             if module.training:
                 self._generator.join()
             if input.shape[-1] != module.weight.shape[1]:
@@ -98,7 +98,7 @@ class TensorParallel:
                     f"{planned.name!r} is split by row, and takes this rank's {module.weight.shape[1]} of its "
                     f'{module.in_features} features, not {input.shape[-1]}; split what feeds it by "column"'
                 )
-            total = all_reduce(linear(input, module.weight), self._comm, grad="same")
+            total = unwatched.all_reduce(linear(input, module.weight), self._comm, grad="same")
             return total if module.bias is None else total + module.bias.to(total.dtype)
         finally:
             for (weight, guard), reason in zip(guards, reasons):

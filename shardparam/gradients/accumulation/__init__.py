@@ -1,0 +1,1 @@
+"""Means over micro-batches. `Accumulator` is the way in."""

@@ -1,0 +1,1 @@
+"""Reducing gradients over ranks. `Reducer` is the way in."""

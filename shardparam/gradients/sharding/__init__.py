@@ -1,0 +1,1 @@
+"""Fully sharded training: gathering slices along an axis, and reduce-scattering their gradients."""

@@ -1,0 +1,1 @@
+"""Update rules, and the optimizers that are named after them."""

@@ -1,0 +1,366 @@
+"""The `Gradient` of a PyTorch weight. It also answers for `weight.grad`, and is frozen when the tensor is."""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from shardparam.comm.transport import Section
+from shardparam.gradients import values
+from shardparam.gradients.buffers import Buffer
+from shardparam.gradients.gradient import Gradient
+from shardparam.gradients.terms import REDUCED, Alike, EarlyShare, Offer, Record, Share, Term, Terms
+from shardparam.gradients.values import Value
+from shardparam.slices.slice import Slice
+from shardparam.torch.gradients.grad_tensor import GradTensor
+from shardparam.torch.gradients.mean import Edit, Mean, as_tensor, as_value
+from shardparam.torch.guards import own_grad, set_own_grad
+from shardparam.torch.internals import ignoring_subclasses, is_being_traced, is_in_backward, version_of
+
+
+class Siblings(Protocol):
+    """The `ModuleGradients` that a gradient belongs to, as number `i`."""
+
+    assumed: frozenset[Alike]
+
+    def note_backward(self) -> None: ...
+
+    def note_made(self, i: int) -> None: ...
+
+    def note_changed(self, i: int) -> None: ...
+
+    def note_cleared(self, was_due: bool) -> None: ...
+
+    def note_traced(self) -> None: ...
+
+    def early_share(self, i: int) -> EarlyShare | None: ...
+
+    def request_means(self) -> None: ...
+
+    def request_wholes(self) -> None: ...
+
+    def request_norms(self, order: float) -> None: ...
+
+
+class WeightGradient(Gradient):
+    """That of a sharded weight, and the base of all. Its reduced term is a `Mean`.
+
+    It is *due* from a backward pass until it is reduced or cleared. Reading `weight.grad` is then collective.
+    """
+
+    def __init__(self, slice: Slice, tensor: Any, siblings: Siblings, number: int) -> None:
+        self.tensor, self.siblings, self.number = tensor, siblings, number
+        self.name = repr(slice.name)
+        self.mean: Mean | None = None
+        self.is_due = False
+        self.generation = 0  # of the `GradTensor` that stands for it
+        self._shown: GradTensor | None = None
+        self._was_read = self._has_graph = False
+        super().__init__(slice)
+
+    # What PyTorch does
+
+    def note_made(self) -> None:
+        """The backward pass has made the tensor's gradient, or added to it."""
+        if self.loop is None:
+            self.siblings.note_backward()
+            self.is_due = True
+
+    def expect_reduction(self) -> None:
+        """A backward pass has run. On another rank it may have reached this weight."""
+        self.is_due = self.is_due or (self.loop is None and not self.is_frozen)
+
+    # `weight.grad`
+
+    def read(self) -> Any:
+        if is_being_traced():
+            self.siblings.note_traced()
+            return own_grad(self.tensor)
+        if is_in_backward():
+            return self._own_tensor()
+        self._reduce_if_due()
+        if self.mean is None and not (self._own_is_split() and not self.is_empty):
+            return self._own_tensor()
+        if self._shown is None:
+            self._shown = GradTensor(self, self.tensor, self._has_graph)
+        return self._shown
+
+    def _own_tensor(self) -> Any:
+        return own_grad(self.tensor)
+
+    def _own_is_split(self) -> bool:
+        """Whether what is not yet reduced has no place in the tensor."""
+        return True
+
+    def write(self, grad: Any) -> None:
+        if grad is None:
+            self.clear()
+        elif isinstance(grad, GradTensor) and grad.stands_for(self):  # as in `weight.grad *= 2`
+            return
+        elif self._was_read and not self.is_due and not is_in_backward() and not self._is_cut():
+            self._replace_mean(grad)
+        else:
+            self._write_own(grad.values_for("an assignment") if isinstance(grad, GradTensor) else grad)
+
+    def _is_cut(self) -> bool:
+        """Whether the slice is smaller than the tensor."""
+        with ignoring_subclasses():
+            return tuple(self.tensor.shape) != self.slice.shape
+
+    def _replace_mean(self, grad: Any) -> None:
+        whole = grad.values_for("an assignment") if isinstance(grad, GradTensor) else grad
+        set_own_grad(self.tensor, whole)  # which checks its type and shape
+        set_own_grad(self.tensor, None)
+        self._forget_shown()
+        record = self.mean.record if self.mean else REDUCED._replace(assumed=self.siblings.assumed)
+        self.mean = Mean(self.slice, values.copied(as_value(self.slice, whole)), record)
+        self.mean.tensor()
+
+    def _write_own(self, grad: Any) -> None:
+        if self._is_cut():
+            raise self._is_split("an assignment")
+        self.assign(as_value(self.slice, grad.clone()))
+
+    def _reduce_if_due(self) -> None:
+        if self.is_due:
+            self.siblings.request_means()
+
+    def _current_mean(self, use: str) -> Mean:
+        self._reduce_if_due()
+        if self.mean is None:
+            raise RuntimeError(
+                f"cannot use the gradient of {self.name} (in {use}) inside the loop over accumulate, since it is split "
+                "over the ranks; use it after the loop"
+            )
+        return self.mean
+
+    def _is_split(self, use: str) -> RuntimeError:
+        return RuntimeError(
+            f"cannot use the gradient of {self.name} (in {use}), which is split over the ranks. Its norm(), and mul_, "
+            "div_, clamp_ and zero_ with numbers work, and so do clip_grad_norm_ and clip_grad_value_. Wrap a "
+            "torch.optim optimizer in sp.torch.shard_optimizer, and read this rank's slice as params[name].grad"
+        )
+
+    def edit(self, edit: Edit) -> None:
+        self._reduce_if_due()
+        if self.mean is None and edit.method == "zero_":
+            self.clear()
+        else:
+            self._current_mean(edit.method).edit(edit)
+
+    def norm(self, order: float) -> float:
+        mean = self._current_mean("norm")
+        if not (mean.is_share or self.slice.placement.is_split):
+            return mean.whole_norm(order)
+        if mean.known_norm(order) is None:
+            self.siblings.request_norms(order)
+        norm = self._current_mean("norm").known_norm(order)
+        assert norm is not None
+        return norm
+
+    def whole(self, use: str) -> Any:
+        mean = self._current_mean(use)
+        if self.slice.placement.is_split:
+            raise self._is_split(use)
+        if mean.is_share:
+            self.siblings.request_wholes()
+        return self._current_mean(use).tensor()
+
+    def is_sparse(self) -> bool:
+        return bool(self.mean and self.mean.is_sparse and not self.slice.placement.is_split)
+
+    def _forget_shown(self) -> None:
+        self.generation += 1
+        self._shown = None
+
+    # `params[name].grad`
+
+    @property
+    def is_frozen(self) -> bool:
+        return not self.tensor.requires_grad
+
+    def freeze(self, flag: bool) -> None:
+        self.tensor.requires_grad_(not flag)
+
+    def total(self) -> Value | None:
+        pending = super().total()
+        shown = self.mean.shown() if self.mean else None
+        return pending if shown is None else values.locked(values.added(self.slice, shown, pending))  # type: ignore[arg-type]
+
+    def assign(self, value: Any) -> None:
+        if value is not None:
+            super().assign(values.copied(values.fitted(self.slice, value)))
+            self.mean, self._was_read = None, False
+            self._forget_shown()
+            self._note_edit()
+        else:
+            self.clear()
+
+    def add(self, value: Any) -> None:
+        super().add(value)
+        self._note_edit()
+
+    def _note_edit(self) -> None:
+        self.is_due = self.is_due or self.loop is None
+        self.siblings.note_changed(self.number)
+
+    def scale(self, factor: float) -> None:
+        super().scale(factor)
+        self.siblings.note_changed(self.number)
+        if self.mean:
+            self.mean.edit(Edit("mul_", (factor,)))
+
+    def clear(self) -> None:
+        self.siblings.note_cleared(self.is_due)
+        self.siblings.note_changed(self.number)
+        super().clear()
+        self.mean = self._shown = None
+        self.generation += 1
+        self.is_due = self._was_read = self._has_graph = False
+
+    # Reductions and loops
+
+    @property
+    def is_empty(self) -> bool:
+        return self.mean is None and super().is_empty
+
+    @property
+    def is_ignored(self) -> bool:
+        """As in PyTorch, a gradient counts although its weight was frozen after it was made."""
+        return self.is_frozen and self.is_empty
+
+    def offer(self, section: Section | None) -> Offer:
+        return self.terms()
+
+    def terms(self) -> Terms:
+        own, scattered, *_ = super().terms()
+        return Terms(own, scattered, self.mean.term() if self.mean else None, self.is_frozen)
+
+    def end_loop(self) -> None:
+        self.is_due = not self.is_ignored
+
+    def add_from_block(self, term: Term, job: Any) -> None:
+        """One that `ParameterTuple.gathered` has reduced is equal on all replicas, so it may be averaged again."""
+        if term.record.axis == REDUCED.axis:
+            if job:
+                job.wait()
+            self.add(term.values)
+        else:
+            super().add_from_block(term, job)
+
+    def take_reduced(self, reduced: Value | Buffer | None) -> None:
+        whole = reduced.view if isinstance(reduced, Buffer) else reduced
+        self.take_read(None if whole is None else Mean(self.slice, whole, REDUCED))
+
+    def take_share(self, share: np.ndarray, record: Record) -> None:
+        """Takes this rank's share of its mean, which is all of it if the slice has no other replica."""
+        if len(self.slice.replicas) == 1:
+            self.take_read(Mean(self.slice, share.reshape(self.slice.shape), record))
+            return
+        own = self._own if self.mean is None and self._scattered is None else self.total()
+        self.take_read(Mean(self.slice, Share(share), record, own))
+
+    def take_read(self, mean: Mean | None) -> None:
+        """Becomes what a reduction has left."""
+        self.siblings.note_cleared(False)
+        self.siblings.note_changed(self.number)
+        self._own = self._scattered = self._arriving = self._private = None
+        self.mean, self.is_due, self._was_read = mean, False, True
+
+
+class TensorGradient(WeightGradient):
+    """That of a weight whose tensor is its slice. Its own term is the tensor's `grad`, which both libraries see."""
+
+    def __init__(self, slice: Slice, tensor: Any, siblings: Siblings, number: int) -> None:
+        before = own_grad(tensor)
+        self._is_stamped = False  # its record is that of what the tensor holds
+        self._is_exposed = False  # the program may change the tensor's gradient unseen
+        self._version = -1  # of that gradient, when it was last made
+        super().__init__(slice, tensor, siblings, number)
+        set_own_grad(tensor, before)
+        self.is_due = before is not None
+
+    @property
+    def _own(self) -> Value | None:
+        grad = own_grad(self.tensor)
+        return None if grad is None else as_value(self.slice, grad)
+
+    @_own.setter
+    def _own(self, value: Value | None) -> None:
+        set_own_grad(self.tensor, None if value is None else as_tensor(self.slice, value, is_ours=True))
+        self._is_stamped, self._is_exposed = value is not None, False
+
+    def note_made(self) -> None:
+        record, assumed = self._new_record(), self.siblings.assumed
+        record = record._replace(assumed=assumed) if assumed else record
+        self._record, self._is_stamped = self._record.plus(record) if self._is_stamped else record, True
+        grad = own_grad(self.tensor)
+        self._version, self._has_graph = version_of(grad), self._has_graph or grad.requires_grad
+        super().note_made()
+        self.siblings.note_made(self.number)
+
+    def _expose(self) -> None:
+        self._is_exposed = self._is_exposed or own_grad(self.tensor) is not None
+        self.siblings.note_changed(self.number)
+
+    def _own_tensor(self) -> Any:
+        self._expose()
+        return own_grad(self.tensor)
+
+    def _own_is_split(self) -> bool:
+        return False
+
+    def _write_own(self, grad: Any) -> None:
+        set_own_grad(self.tensor, grad)
+        self._record, self._is_stamped, self._is_exposed = self._new_record(), True, True
+        self.mean, self._was_read = None, False
+        self._forget_shown()
+        self._note_edit()
+
+    def total(self) -> Value | None:
+        self._expose()
+        return super().total()
+
+    def take_share(self, share: np.ndarray, record: Record) -> None:
+        """A share that is the tensor's own gradient is copied if the program has that too."""
+        super().take_share(share.copy() if self._is_exposed and len(self.slice.replicas) == 1 else share, record)
+
+    def take_mean(self, mean: Value, record: Record) -> None:
+        """PyTorch gets the loop's own memory, which is not written again before the step."""
+        super().take_mean(_unlocked(mean), record)
+        self._is_exposed = len(self.slice.replicas) == 1  # so that a `Mean` never lies there
+        self._version = version_of(own_grad(self.tensor))
+
+    def note_leaving(self) -> np.ndarray | None:
+        """Its own term is about to leave, as it now is."""
+        grad = own_grad(self.tensor)
+        self._version = -1 if grad is None else version_of(grad)
+        return self.dense_own()
+
+    def dense_own(self) -> np.ndarray | None:
+        own = self._own
+        return own if isinstance(own, np.ndarray) else None
+
+    def offer(self, section: Section | None) -> Offer:
+        grad = own_grad(self.tensor)
+        early = None if self.mean or self._is_exposed else self.siblings.early_share(self.number)
+        if early and (grad is None or (version_of(grad) == self._version and not grad.is_sparse)):
+            return self.terms()._replace(early=early)
+        record = self._record
+        if (
+            grad is None
+            or grad.is_sparse
+            or self.mean
+            or self.is_frozen
+            or record.made_in is not section
+            or record.assumed
+        ):
+            return self.terms()
+        return values.fitted(self.slice, grad)  # type: ignore[return-value]
+
+
+def _unlocked(mean: Value) -> Value:
+    is_view = isinstance(mean, np.ndarray) and not mean.flags.writeable
+    if is_view:
+        mean = mean.view()  # type: ignore[union-attr]
+        mean.flags.writeable = True
+    return mean

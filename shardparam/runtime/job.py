@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import io
 import os
 import re
 import signal
@@ -128,6 +129,8 @@ def _on_exception(
     if not is_guarded():
         show(kind, error, trace)
     else:
+        if isinstance(sys.stderr, io.StringIO):  # torch.distributed's hook collects the text, to print it too late
+            sys.stderr = sys.__stderr__
         abort("failed", 130 if kind is KeyboardInterrupt else 1, lambda: show(kind, error, trace))
 
 

@@ -156,7 +156,7 @@ class WatchedTransport(Transport):
                 self.crashed.add(peer)
             case ("failure", reason):
                 self.failure = self.failure or reason
-            case ("finished", identity) if wait and wait.identity == identity:
+            case ("finished", identity) if wait and wait.identity == identity and not wait.transport.failure:
                 wait.transport.fail(
                     f"rank {peer} has finished, but {wait.text} for it; every rank must make the same collective "
                     "calls, so look for an early exit, an `if rank == 0`, or unequal numbers of batches"

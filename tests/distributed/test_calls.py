@@ -9,6 +9,7 @@ import pytest
 from expect import noise, pairwise, same_bits
 
 import shardparam as sp
+from shardparam.runtime.watch import WatchedTransport
 
 torch = pytest.importorskip("torch")
 dist = torch.distributed
@@ -319,7 +320,7 @@ def test_it_can_be_ended_and_started_again():
         dist.destroy_process_group()
         assert not dist.is_initialized() and x[-1] == world.size
     found = [os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
-    if type(world.transport).__name__ != "SimulatedTransport":
+    if isinstance(world.transport, WatchedTransport):
         assert found == [str(n) for n in (world.rank, world.size, world.rank % 2, min(world.size, 2 - world.rank // 2))]
 
 

@@ -103,14 +103,18 @@ def test_an_accelerate_script(tmp_path):
     assert jobs.passes(jobs.launch("mpirun", 2, jobs.script(tmp_path, ACCELERATE))) == "2 shardparam\n"
 
 
-@pytest.mark.parametrize("how", ["run", "simulate"])
-def test_an_exception_is_shown_and_ends_the_job(how, tmp_path):
+@pytest.mark.parametrize(("how", "backend"), [("run", "shardparam"), ("simulate", "shardparam"), ("run", "gloo")])
+def test_an_exception_is_shown_and_ends_the_job(how, backend, tmp_path):
     text = """
     import torch.distributed as dist
-    sp.torch.init_process_group()
+    if sys.argv[1] == "gloo":
+        dist.init_process_group("gloo", "file://" + sys.argv[2], rank=sp.world().rank, world_size=2)
+    else:
+        sp.torch.init_process_group()
     if dist.get_rank():
         raise KeyError("the first cause")
-    dist.barrier()
+    sp.world().barrier()
     """
-    outcome = jobs.run(jobs.launch(how, 2, jobs.script(tmp_path, text)))
+    command = jobs.launch(how, 2, jobs.script(tmp_path, text), backend, tmp_path / "store")
+    outcome = jobs.run(command, env={"GLOO_SOCKET_IFNAME": "lo"})
     assert outcome.status != 0 and outcome.err.count("KeyError: 'the first cause'") == 1

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import shardparam as sp
+from shardparam.runtime import watch
 
 torch = pytest.importorskip("torch")
 dist, ones = torch.distributed, torch.ones
@@ -122,7 +123,7 @@ def test_a_wait_that_cannot_end_raises(calls, message):
 def test_a_second_thread_calls_beside_the_main_one():
     sp.torch.init_process_group()
     world, totals = sp.world(), []
-    is_simulated = type(world.transport).__name__ == "SimulatedTransport"
+    is_simulated = not isinstance(world.transport, watch.WatchedTransport)
 
     def count():
         for k in range(20):
@@ -145,11 +146,10 @@ def test_a_monitored_barrier_names_a_rank_that_is_late():
     sp.torch.init_process_group()
     world = sp.world()
     dist.monitored_barrier(timeout=datetime.timedelta(seconds=60))
-    if type(world.transport).__name__ == "SimulatedTransport":  # where a rank has no turn, it cannot be late
+    if not isinstance(world.transport, watch.WatchedTransport):  # where a rank has no turn, it cannot be late
         return
     if world.rank == world.size - 1:
-        with pytest.raises(sp.CollectiveError):
-            world.recv(0)
+        assert watch.serve_until(lambda: world.transport.failure, 60)
     else:
         with pytest.raises(sp.CollectiveError, match=f"for rank {world.size - 1}, past its timeout"):
             dist.monitored_barrier(timeout=0.1 if world.rank == 0 else 60.0)

@@ -110,9 +110,9 @@ def shared_tmp_path(request: pytest.FixtureRequest) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _world_of(transport: Any) -> Iterator[None]:
-    """Fresh counters and a world for one test. Leaving it releases any rank that waits for this one."""
-    here = transport.home = ambient.current().child()
-    here.world = Communicator.over(transport)
+    """Makes a transport the world of one test. Leaving it releases any rank that waits for this one."""
+    here = transport.home
+    here.join(Communicator.over(transport))
     token = ambient.CURRENT.set(here)
     try:
         with workers.passing_on_ranks(), jax_threads.own_traces():
@@ -142,9 +142,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         simulate(lambda: test(**arguments), ranks=count, ranks_per_host=per_host)
         return True
     real.agree(f"the test {pyfuncitem.nodeid}")
-    if transport := cast("MpiTransport", real.transport).first_ranks(count):
-        if per_host:
-            transport.hosts = tuple(rank // per_host for rank in range(count))
+    first_ranks = cast("MpiTransport", real.transport).first_ranks
+    if transport := ambient.run_as(ambient.current().child(), first_ranks, count, per_host):
         with _world_of(transport):
             test(**arguments)
     return True
@@ -183,7 +182,8 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
         text, wasxfail = report.longrepr if report.skipped else report.longreprtext, getattr(report, "wasxfail", None)
         mine = _Trouble(is_secondary, report.skipped, real.rank, report.outcome, text, report.sections, wasxfail)
     if _SUBTESTS in item.stash:  # ranks need not have the same ones
-        item.stash[_SUBTESTS] += [mine] if mine else []
+        if mine:
+            item.stash[_SUBTESTS].append(mine)
         return
     mine = mine or (item.stash.get(_FAILED_SUBTEST, None) if call.when == "call" else None)
     if troubles := sorted(filter(None, real.collect(f"the {call.when} of {item.nodeid}", mine))):

@@ -22,7 +22,7 @@ from shardparam.parameters.variable import Variable, VarType
 def set_global_initializer(weight_init: Any, bias_init: Any = None) -> None:
     """Set this rank's `weight_init` and `bias_init`, for the parameters whose attr has none. `None` clears one."""
     weight, bias = (None if init is None else as_initializer(init) for init in (weight_init, bias_init))
-    ambient.current().global_initializers = (weight, bias)
+    ambient.current().set_global_initializers(weight, bias)
 
 
 def _meta(name: str, init: Any, shape: Any, dtype: Any) -> MetaTensor:
@@ -78,9 +78,14 @@ class LayerHelper:
         self._variables.update((v.name, v) for v in variables)
 
     def create_parameter(
-        self, attr: Any, shape: Any, dtype: Any = None, is_bias: bool = False, default_initializer: Any = None,
+        self,
+        attr: Any,
+        shape: Any,
+        dtype: Any = None,
+        is_bias: bool = False,
+        default_initializer: Any = None,
         stop_gradient: bool = False,
-    ) -> Any:  # fmt: skip
+    ) -> Any:
         """A lazy `Parameter`; a `WeightNorm` for a weight-norm attr; or `None` if `attr` is False.
 
         The initializer is the attr's, else the global one, else `default_initializer`, else Xavier or zero.
@@ -106,9 +111,15 @@ class LayerHelper:
         return norm
 
     def _variable(
-        self, name: str | None = None, shape: Any = None, dtype: Any = None, persistable: bool = False,
-        stop_gradient: bool | None = None, type: str = VarType.DENSE, layout: Any = None,
-    ) -> Variable:  # fmt: skip
+        self,
+        name: str | None = None,
+        shape: Any = None,
+        dtype: Any = None,
+        persistable: bool = False,
+        stop_gradient: bool | None = None,
+        type: str = VarType.DENSE,
+        layout: Any = None,
+    ) -> Variable:
         name = check_name(name) or self._next_name("tmp")
         value = None if shape is None or type != VarType.DENSE else _meta(name, "zeros", shape, dtype)
         return Variable(

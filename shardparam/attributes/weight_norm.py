@@ -16,7 +16,7 @@ from shardparam.parameters.replicas import Derived
 
 
 def _crossed_axes(v: Parameter, dim: int | None) -> tuple[int, ...]:
-    """The axes that cut a norm into parts. A layerwise parameter's norms are its own."""
+    """The axes that cut a norm into pieces. A layerwise parameter's norms are its own."""
     by_dim = () if v.layerwise_parallel else v.slice.placement.grid.axes_by_dim
     return tuple(sorted(axis for d, axes in enumerate(by_dim) if d != dim for axis in axes))
 
@@ -41,12 +41,15 @@ def _dots(v: Parameter, dim: int | None, *others: np.ndarray) -> np.ndarray:
         dots(data.dtype, address(data), address(other), before, after, out)
     world = v.slice.world
     group = world.among(layout.along(_crossed_axes(v, dim), world.rank))
+    call = f"the weight norm of {v.name!r} ({v.slice.declaration}, dim={dim})"
     with group.operation:
-        group.agree(f"the weight norm of {v.name!r} ({v.slice.declaration}, dim={dim}){' backward' * len(others)}")
+        group.agree(f"{call} backward" if others else call)
         return group.all_reduce(sums).reshape(len(sums), *(n if d == dim else 1 for d, n in enumerate(data.shape)))
 
 
 class _NormOf(Derived):
+    """Initializes `g` as the norm of `v`, so that the weight starts equal to `v`."""
+
     def __init__(self, v: Parameter, dim: int | None) -> None:
         self._v, self._dim = v, dim
 

@@ -16,6 +16,8 @@ from shardparam.base.ownership import Owner
 
 @dataclass(eq=False)
 class Ambient:
+    """One rank's settings, counters and world, which the API reads without being handed them."""
+
     seed: int = 0
     default_dtype: np.dtype = float32
     global_initializers: tuple[Any, Any] = (None, None)  # for weights, for biases
@@ -29,9 +31,37 @@ class Ambient:
     in_main_thread: Callable[[Callable[[], Any]], Any] = operator.call  # a simulated rank has to ask it
     at_end: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # of a simulated rank or a test
 
-    def child(self) -> "Ambient":
+    def child(self, **fields: Any) -> "Ambient":
         """The same settings, sealed, with fresh counters and no world."""
-        return Ambient(self.seed, self.default_dtype, self.global_initializers, sealed=True)
+        return Ambient(self.seed, self.default_dtype, self.global_initializers, sealed=True, **fields)
+
+    def set_seed(self, seed: int) -> None:
+        self.seed = check_integer(seed, "the seed")
+        self.names.clear()
+
+    def set_default_dtype(self, dtype: Any) -> None:
+        chosen = as_dtype(dtype, "the default dtype")
+        if chosen not in FLOATS:
+            raise WrongTypeError(f"the default dtype must be float16, bfloat16, float32 or float64, not {chosen}")
+        self.default_dtype = chosen
+
+    def set_global_initializers(self, weight: Any, bias: Any) -> None:
+        self.global_initializers = weight, bias
+
+    def join(self, world: Any) -> Any:
+        """Make a communicator this rank's world. Returns the one that it had, or `None`."""
+        before, self.world = self.world, world
+        return before
+
+    def next_clone(self) -> int:
+        """The number of a new clone, from 0."""
+        self.clones += 1
+        return self.clones - 1
+
+    def next_deep_copy(self) -> int:
+        """The number of a new deep copy, from 0."""
+        self.deep_copies += 1
+        return self.deep_copies - 1
 
 
 _PROCESS = Ambient()
@@ -49,17 +79,12 @@ def run_as(here: Ambient, function: Callable[..., Any], /, *args: Any, **kwargs:
 
 def set_seed(seed: int) -> None:
     """Set the seed of the parameters that this rank makes from now on, and restart the count of their names."""
-    here = current()
-    here.seed = check_integer(seed, "the seed")
-    here.names.clear()
+    current().set_seed(seed)
 
 
 def set_default_dtype(dtype: Any) -> None:
     """Set the dtype of Python floats and of `LayerHelper` parameters on this rank."""
-    chosen = as_dtype(dtype, "the default dtype")
-    if chosen not in FLOATS:
-        raise WrongTypeError(f"the default dtype must be float16, bfloat16, float32 or float64, not {chosen}")
-    current().default_dtype = chosen
+    current().set_default_dtype(dtype)
 
 
 def get_default_dtype() -> np.dtype:

@@ -21,14 +21,18 @@ _PAUSE_SECONDS = 0.1  # assignments that are closer than this count as one updat
 
 
 class Owner:
-    """As a context it is an operation, inside which others may run."""
+    """Lets one thread at a time work on a rank's state, and knows the rank's threads.
 
-    def __init__(self) -> None:
+    As a context it is an operation, inside which others may run. A simulated rank gives the thread that runs it.
+    """
+
+    def __init__(self, simulated: threading.Thread | None = None) -> None:
         self.lock = threading.RLock()
         self.closed_by: str | None = None  # an operation inside which no other may run
-        self.main = threading.main_thread()  # the thread that runs the rank's program
-        self.started: list[threading.Thread] | None = None  # by a simulated rank; a real one has all the process's
-        self.background: list[Any] = []  # a simulated rank's tasks, and its threads that are no daemons
+        self.main = simulated or threading.main_thread()  # the thread that runs the rank's program
+        self.is_simulated = simulated is not None
+        self._started: list[threading.Thread] = []  # by a simulated rank; a real one has all the process's
+        self._outstanding: list[Any] = []  # the threads and pools' tasks that a simulated rank waits for at its end
         self.is_agreeing = False  # an operation has yet to find the other ranks, so it has changed nothing
         self.writers: list[None] = []  # an entry for each thread that waits to assign values
         self.stand_in: int | None = None  # a library's thread that is making a call for the program, as under `jit`
@@ -77,6 +81,10 @@ class Owner:
         if self.await_stand_ins and self.stand_in != _get_ident():
             self.await_stand_ins()
 
+    def expect_stand_ins(self, await_them: Callable[[], object]) -> None:
+        """From now on a library's threads may make calls for the program, which `await_them` waits for."""
+        self.await_stand_ins = await_them
+
     @contextlib.contextmanager
     def standing_in(self) -> Iterator[None]:
         """This thread's calls count as the main thread's."""
@@ -108,6 +116,17 @@ class Owner:
             time.sleep(0.002)
         return bool(self.writers)
 
+    def close(self, by: str) -> None:
+        """With the lock: refuse other operations, such as a signal handler's, until `reopen`."""
+        self.closed_by = by
+
+    def reopen(self) -> None:
+        self.closed_by = None
+
+    def note_agreement(self) -> None:
+        """The operation has found the other ranks, and may now change things."""
+        self.is_agreeing = False
+
     def refusal(self) -> RuntimeError:
         return RuntimeError(
             f"cannot start a step, save, load or collective in the middle of {self.closed_by}, as from a signal "
@@ -123,11 +142,32 @@ class Owner:
             finally:
                 self.closed_by = closed
 
+    def adopt_thread(self, thread: threading.Thread, is_awaited: bool) -> None:
+        """Note a thread that a simulated rank is starting."""
+        if self.is_simulated:
+            self._started.append(thread)
+            if is_awaited:
+                self._outstanding.append(thread)
+
+    def adopt_task(self, future: Any) -> None:
+        """Note a task that a simulated rank has given to a pool."""
+        if self.is_simulated:
+            self._outstanding.append(future)
+            future.add_done_callback(self._outstanding.remove)
+
+    def await_adopted(self, seconds: float) -> bool:
+        """Wait for those threads and tasks, as Python does at a process's exit. Returns whether they ended in time."""
+        deadline = time.monotonic() + seconds
+        while any(map(_is_at_work, self._outstanding.copy())):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.002)
+        return True
+
     def threads(self) -> list[threading.Thread]:
         """The rank's living threads, oldest first, but for shardparam's own."""
-        if self.started is not None:
-            self.started[:] = [thread for thread in self.started if thread.ident is None or thread.is_alive()]
-        found = threading.enumerate() if self.started is None else [self.main, *self.started]
+        self._started[:] = [thread for thread in self._started if thread.ident is None or thread.is_alive()]
+        found = [self.main, *self._started] if self.is_simulated else threading.enumerate()
         return [thread for thread in found if not thread.name.startswith(OWN_PREFIX)]
 
     def name_helper(self) -> str:
@@ -149,6 +189,10 @@ class Owner:
         else:  # its holder has not come along, and may have left the parameters half changed
             self.lock, self._holds = threading.RLock(), []
             self.closed_by = "the operation that another thread was making when this process was forked"
+
+
+def _is_at_work(work: Any) -> bool:
+    return work.is_alive() if isinstance(work, threading.Thread) else not work.done()
 
 
 def _kind(thread: threading.Thread) -> str:

@@ -17,8 +17,10 @@ HUGE = 14  # Linux's MADV_HUGEPAGE
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _REGION = (ctypes.c_void_p, ctypes.c_size_t)
-_libc.mmap.argtypes, _libc.mmap.restype = (*_REGION, *[ctypes.c_int] * 3, ctypes.c_int64), ctypes.c_ssize_t
-_libc.munmap.argtypes, _libc.madvise.argtypes = _REGION, (*_REGION, ctypes.c_int)
+_libc.mmap.argtypes = (*_REGION, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.munmap.argtypes = _REGION
+_libc.madvise.argtypes = (*_REGION, ctypes.c_int)
 _libc.memcmp.argtypes = (ctypes.c_void_p, *_REGION)
 _FIXED = 0x10  # MAP_FIXED
 _MOVE_ONLY = 7  # MREMAP_MAYMOVE, MREMAP_FIXED and MREMAP_DONTUNMAP

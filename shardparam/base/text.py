@@ -9,11 +9,12 @@ def name_ranks(ranks: Iterable[int]) -> str:
     listed = list(ranks)
     if len(listed) > 4 and len({b - a for a, b in itertools.pairwise(listed)}) == 1:
         return f"ranks {listed[0]}, {listed[1]}, ..., {listed[-1]}"
-    return f"rank{'s' * (len(listed) != 1)} {', '.join(map(str, listed))}"
+    noun = "rank" if len(listed) == 1 else "ranks"
+    return f"{noun} {', '.join(map(str, listed))}"
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def first_few(items: list[str], most: int) -> str:

@@ -101,19 +101,19 @@ def _pool(pid: int) -> Any:
 
 
 def spread(work: Callable[[int, int], object], first: int, last: int, elements: int, most: int = 1024) -> None:
-    """Run `work(start, stop)` over parts of `first..last`, a job that touches `elements` elements in all."""
+    """Run `work(start, stop)` over stretches of `first..last`, a job that touches `elements` elements in all."""
     threads = min(count(), elements >> 17, last - first, most) if elements >> 18 else 1
     if threads <= 1:
         work(first, last)
         return
-    # Parts shrink towards the end, so that the threads finish together.
+    # Stretches shrink towards the end, so that the threads finish together.
     edges, least = [first], -(-((last - first) << 17) // elements)
     while left := last - edges[-1]:
         edges.append(edges[-1] + min(left, max(least, left // (4 * threads))))
-    parts = iter(list(itertools.pairwise(edges)))  # taking the next from a list iterator is atomic
+    stretches = iter(list(itertools.pairwise(edges)))  # taking the next from a list iterator is atomic
 
     def drain() -> None:
-        for start, stop in parts:
+        for start, stop in stretches:
             work(start, stop)
 
     helpers = []
@@ -123,7 +123,7 @@ def spread(work: Callable[[int, int], object], first: int, last: int, elements: 
                 helpers.append(_pool(os.getpid()).submit(drain))
         drain()
     finally:
-        for _ in parts:  # after an exception, leave the helpers nothing more
+        for _ in stretches:  # after an exception, leave the helpers nothing more
             pass
         for helper in helpers:  # all end before any raises: they write to memory that the caller may then free
             helper.exception()

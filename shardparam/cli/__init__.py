@@ -79,9 +79,13 @@ def _parser() -> argparse.ArgumentParser:
     merge.add_argument("--with-optimizer", action="store_true", help="include optimizer state")
     merge.add_argument("--dtype", choices=["float16", "bfloat16", "float32", "float64"], help="for the float weights")
     merge.add_argument(
-        "--rename", type=_renaming, action="append", default=[], metavar="OLD=NEW",
+        "--rename",
+        type=_renaming,
+        action="append",
+        default=[],
+        metavar="OLD=NEW",
         help="replace whole parts of names, between dots; several apply in order",
-    )  # fmt: skip
+    )
     merge.add_argument("--config-from", metavar="FOLDER", help="copy this Hugging Face model's config and tokenizer")
     diff = command("diff", "compare the names, shapes and values of two checkpoints; exit with 1 if they differ")
     diff.add_argument("first")

@@ -35,16 +35,22 @@ def shared_memory(folder: str = _SHARED_MEMORY) -> Finding:
     if usage.total < _LEAST_FREE:
         fix = "MPI may crash with a bus error; enlarge it, in Docker with --shm-size=1g"
     elif usage.free < _LEAST_FREE:
-        fix = f"it is nearly full; when no job is running, free it{f' with rm {folder}/mpich_shm_*' * bool(leftovers)}"
+        fix = "it is nearly full; when no job is running, free it"
+        if leftovers:
+            fix += f" with rm {folder}/mpich_shm_*"
     return "shared memory", found, fix
 
 
 def _two_ranks(mpi: installation.Installation) -> Finding:
     command = [*installation.launch_command(mpi, 2), sys.executable, "-c", _CHECK]
     with subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
         env=launcher.environment_for_new_job(),
-    ) as process:  # fmt: skip
+    ) as process:
         try:
             output = process.communicate(timeout=_CHECK_SECONDS)[0]
         except subprocess.TimeoutExpired:
@@ -82,6 +88,8 @@ def _findings() -> Iterator[Finding]:
 def doctor() -> int:
     healthy = True
     for topic, found, fix in _findings():
-        print(f"{'PROBLEM' if fix else 'ok':8}{topic:16}{found}" + f"\n{'':24}{fix}" * bool(fix), flush=True)
-        healthy &= not fix
+        print(f"{'PROBLEM' if fix else 'ok':8}{topic:16}{found}", flush=True)
+        if fix:
+            print(f"{'':24}{fix}", flush=True)
+            healthy = False
     return 0 if healthy else 1

@@ -26,6 +26,8 @@ _FORWARDED = re.compile(r"\w+_(NUM|MAXIMUM)_THREADS|PYTHON\w+|(NUMBA|SHARDPARAM|
 
 
 class Installation(NamedTuple):
+    """The MPI that mpi4py loads: its library's file, and the launcher that belongs to it."""
+
     vendor: str
     version: str
     library: str
@@ -37,7 +39,7 @@ class Installation(NamedTuple):
 
 
 class NotInstalled(RuntimeError):
-    pass
+    """mpi4py finds no MPI library, or the library has no launcher."""
 
 
 def _is_open_mpi(mpiexec: str) -> bool:
@@ -67,13 +69,27 @@ def _chooses_binding(words: Sequence[str]) -> bool:
     return re.search(r"bind-?(to|ing)|(?i:\bpe(-list)?=)|cpu-?(set|list)|rankfile|cpus-per", given) is not None
 
 
+def _open_mpi_flags(words: Sequence[str]) -> list[str]:
+    """Those that make it behave as MPICH does by default, unless the user's `words` choose otherwise."""
+    flags = []
+    if os.geteuid() == 0:
+        flags.append("--allow-run-as-root")
+    if "oversubscribe" not in " ".join(words).lower():
+        flags.append("--oversubscribe")
+    if not _chooses_binding(words):
+        flags += ["--bind-to", "none"]
+    named = {word.partition("=")[0] for word in words}
+    for name in sorted(launcher.environment_for_new_job().keys() - named):
+        if _FORWARDED.fullmatch(name):
+            flags += ["-x", name]
+    return flags
+
+
 def launch_command(mpi: Installation, ranks: int, hostfile: str | None = None, words: Sequence[str] = ()) -> list[str]:
     """`words` are the user's for `mpiexec`, which win over ours."""
     command = [mpi.mpiexec, "-n", str(ranks)]
     if mpi.is_open_mpi:
-        command += ["--allow-run-as-root"] * (os.geteuid() == 0)
-        command += ["--oversubscribe"] * ("oversubscribe" not in " ".join(words).lower())
-        command += ["--bind-to", "none"] * (not _chooses_binding(words))
-        for name in sorted(filter(_FORWARDED.fullmatch, launcher.environment_for_new_job())):  # MPICH forwards all
-            command += ["-x", name] * (not any(word.partition("=")[0] == name for word in words))
-    return [*command, *(["--hostfile" if mpi.is_open_mpi else "-f", hostfile] if hostfile else []), *words]
+        command += _open_mpi_flags(words)
+    if hostfile:
+        command += ["--hostfile" if mpi.is_open_mpi else "-f", hostfile]
+    return [*command, *words]

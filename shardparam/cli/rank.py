@@ -41,7 +41,7 @@ def main() -> None:
         load_script(words, is_module)()
     except SystemExit as exit:
         code = exit.code
-        if code and job.is_guarded():
+        if code and job.handles_exits():
             job.abort(f"exited with {code!r}", code if isinstance(code, int) and code % 256 else 1)
         raise
 

@@ -24,9 +24,15 @@ from shardparam.layout.placement import piece_edges
 
 _OPS = ("sum", "mean", "max", "min")  # of the public methods
 _UFUNCS: dict[str, np.ufunc] = {
-    "sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum, "product": np.multiply,
-    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
-}  # fmt: skip
+    "sum": np.add,
+    "mean": np.add,
+    "max": np.maximum,
+    "min": np.minimum,
+    "product": np.multiply,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
 _CARRIED_BYTES = 16 << 10  # up to this much in all, the data rides on the call check
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -81,7 +87,7 @@ def alone(method: Method) -> Method:
                 raise owner.refusal()
             notes = sum(self.transport.notes)
             try:
-                owner.closed_by = name
+                owner.close(name)
                 return method(self, *args, **kwargs)
             except (CollectiveError, TypeError, ValueError):  # before the call check, or on all ranks alike
                 raise
@@ -90,7 +96,7 @@ def alone(method: Method) -> Method:
                     self.transport.break_off(name)
                 raise
             finally:
-                owner.closed_by = None
+                owner.reopen()
 
     return cast(Method, call)
 
@@ -187,6 +193,7 @@ class Communicator(Group):
 
     @alone
     def exchange_for(self, call: str, pieces: list[np.ndarray]) -> list[np.ndarray]:
+        """Collective over this communicator: `exchange`, checked under the name of another call."""
         self.agree(call)
         others = [j for j in range(self.size) if j != self.rank]
         rides = {j for j in others if self._is_carried(pieces[j].nbytes * self.size)}
@@ -214,8 +221,7 @@ class Communicator(Group):
         transport, peer = self.transport, self._peer(source, "recv", "source")
         if peer == transport.rank and not transport.mail.has_arrived(self._number, peer):
             raise CollectiveError(f"rank {peer} calls recv({source}), which is itself, but has sent itself nothing")
-        transport.call = f"recv({source})"
-        transport.run(transport.mail.receiving(self._number, peer))
+        transport.run_as(f"recv({source})", transport.mail.receiving(self._number, peer))
         return transport.mail.take(self._number, peer)
 
     @functools.cached_property

@@ -119,7 +119,7 @@ class Group:
         if threading.get_ident() not in (owner.main.ident, owner.stand_in):
             call += _FROM_THREAD + (owner.name_helper() or self._refuse_second_helper(call))
         value, conflict = self._compare(call, value, combine, details)
-        owner.is_agreeing = False
+        owner.note_agreement()
         if conflict:
             reason = self._explain(conflict, details)
             if any(_FROM_THREAD in fingerprint[0] for _, fingerprint in conflict):

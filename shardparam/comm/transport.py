@@ -134,6 +134,11 @@ class Transport(ABC):
             self.break_off(self.call)
             raise
 
+    def run_as(self, call: str, work: Work) -> None:
+        """In line, for a call that has no call check to name it."""
+        self.call = call
+        self.run(work)
+
     def break_off(self, call: str) -> None:
         """A call has ended half way. Refuse further ones, which would take its messages for their own."""
         self.failure = self.failure or f"{call} was interrupted on rank {self.rank}"

@@ -39,6 +39,8 @@ def _with_std(distribution: str, std: float) -> Law:
 
 @dataclass(frozen=True)
 class Random(Seeded):
+    """An initializer that draws each element from the distribution that its `law` gives for the global shape."""
+
     @abstractmethod
     def law(self, shape: Shape) -> Law: ...
 
@@ -110,6 +112,8 @@ class Uniform(Random):
 
 @dataclass(frozen=True)
 class Normal(Random):
+    """A normal of deviation `sigma` around `mean`."""
+
     sigma: float = 0.01
     mean: float = 0.0
 
@@ -168,6 +172,8 @@ class FanScaled(Random):
 
 @dataclass(frozen=True)
 class XavierUniform(FanScaled):
+    """Uniform, with a variance of `gain` squared over the mean of the two fans."""
+
     gain: float = 1.0
     _distribution: ClassVar[str] = "uniform"
 
@@ -181,11 +187,15 @@ class XavierUniform(FanScaled):
 
 @dataclass(frozen=True)
 class XavierNormal(XavierUniform):
+    """Normal, with the variance of `XavierUniform`."""
+
     _distribution = "normal"
 
 
 @dataclass(frozen=True)
 class HeUniform(FanScaled):
+    """Uniform, with a variance of the `nonlinearity`'s squared gain over the fan that `mode` names."""
+
     negative_slope: float = 0.0
     mode: str = "fan_in"
     nonlinearity: str = "leaky_relu"
@@ -204,6 +214,8 @@ class HeUniform(FanScaled):
 
 @dataclass(frozen=True)
 class HeNormal(HeUniform):
+    """Normal, with the variance of `HeUniform`."""
+
     _distribution = "normal"
 
 

@@ -17,7 +17,7 @@ from shardparam.layout.boxes import Box, Shape, part, shape_of
 
 
 class Site(NamedTuple):
-    """The array that a box belongs to."""
+    """What an initializer knows of the global array whose box it fills."""
 
     shape: Shape
     dtype: np.dtype
@@ -81,6 +81,8 @@ class Seeded(Initializer):
 
 @dataclass(frozen=True)
 class Constant(Initializer):
+    """Gives every element one `value`."""
+
     value: float = 0
     keyed = False
 
@@ -108,11 +110,15 @@ class Constant(Initializer):
 
 @dataclass(frozen=True)
 class Zero(Constant):
+    """Fills with zeros."""
+
     value: float = field(default=0, init=False, repr=False)
 
 
 @dataclass(frozen=True)
 class One(Constant):
+    """Fills with ones."""
+
     value: float = field(default=1, init=False, repr=False)
 
 

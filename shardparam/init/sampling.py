@@ -125,9 +125,18 @@ def _truncate(like: Any, bell: bool, key: int, low: float, high: float, count: i
 
 @Kernel
 def _fill(
-    like: Any, out: int, first: int, last: int, runs: np.ndarray, key: int, kind: int,
-    scale: float, offset: float, low: float, high: float,
-) -> None:  # fmt: skip
+    like: Any,
+    out: int,
+    first: int,
+    last: int,
+    runs: np.ndarray,
+    key: int,
+    kind: int,
+    scale: float,
+    offset: float,
+    low: float,
+    high: float,
+) -> None:
     """Fill elements `first..last` of a box. `runs` is as `_runs` returns it."""
     shift = 1 if width(like) == 8 else 2  # a counter yields two float64 values, or four narrower ones
     room = stack_bytes(_ROOM)
@@ -139,7 +148,7 @@ def _fill(
     out += first * width(like)
     while todo:
         # Short runs share a block, so a thin slice costs its own counters and not its rows'.
-        count = parts = 0
+        count = found = 0
         while todo and count < _BLOCK:
             index, rest = runs[0] + within, run
             for dim in range(2, len(runs) - 2, 2):
@@ -148,18 +157,19 @@ def _fill(
             index += rest * runs[len(runs) - 1]
             lane = index & ((1 << shift) - 1)
             length = min(runs[1] - within, todo, ((_BLOCK - count) << shift) - lane)
-            stretches[2 * parts], stretches[2 * parts + 1] = (count << shift) + lane, length
+            stretches[2 * found], stretches[2 * found + 1] = (count << shift) + lane, length
             used = ((lane + length - 1) >> shift) + 1
             for i in range(used):
                 counters[count + i] = (index >> shift) + i
-            count, parts, todo, within = count + used, parts + 1, todo - length, within + length
+            count, found = count + used, found + 1
+            todo, within = todo - length, within + length
             if within == runs[1]:
                 run, within = run + 1, 0
         if kind <= NORMAL:
             _draw(like, kind == NORMAL, key, np.int64(0), room, count, room + _SLOT)
         else:
             _truncate(like, kind == UNIFORM_UNDER_BELL, key, low, high, count, room)
-        for stretch in range(parts):
+        for stretch in range(found):
             start, length = stretches[2 * stretch], stretches[2 * stretch + 1]
             target = pointer(like, out)
             for i in range(length):

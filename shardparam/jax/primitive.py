@@ -22,14 +22,17 @@ from shardparam.runtime import jax_threads
 
 
 class _Order(effects.Effect):
-    """JAX runs the operations that have it in the order of the program."""
+    """An effect, which makes JAX run the collectives in the order of the program."""
 
 
 _ORDER = _Order()
 for _registry in (
-    effects.lowerable_effects, effects.ordered_effects, effects.control_flow_allowed_effects,
-    effects.custom_derivatives_allowed_effects, effects.remat_allowed_effects,
-):  # fmt: skip
+    effects.lowerable_effects,
+    effects.ordered_effects,
+    effects.control_flow_allowed_effects,
+    effects.custom_derivatives_allowed_effects,
+    effects.remat_allowed_effects,
+):
     _registry.add_type(_Order)
 
 
@@ -81,9 +84,14 @@ def _lower(context: Any, x: Any, *, linear: _Linear) -> Any:
     if linear.forward is None:
         return [x]
     results, token, _ = mlir.emit_python_callback(
-        context, linear.call_back, context.tokens_in.get(_ORDER), [x], context.avals_in, context.avals_out,
+        context,
+        linear.call_back,
+        context.tokens_in.get(_ORDER),
+        [x],
+        context.avals_in,
+        context.avals_out,
         has_side_effect=True,
-    )  # fmt: skip
+    )
     context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({_ORDER: token})))
     return results
 
@@ -102,6 +110,6 @@ def apply(make_pair: Callable[..., Pair], x: Any, comm: Communicator, *arguments
     x = jax.numpy.asarray(x)
     pair = make_pair(x.shape, comm, *arguments)
     comm.transport.check_home("this communicator")
-    comm.operation.await_stand_ins = jax.effects_barrier
+    comm.operation.expect_stand_ins(jax.effects_barrier)
     linear = _Linear(make_pair.__name__, comm, pair.forward, pair.backward, x.shape, pair.shape)
     return _PRIMITIVE.bind(x, linear=linear)

@@ -49,15 +49,16 @@ class Table:
 
     def __init__(self, arrays: list[np.ndarray], expected: Expected, written: bool = False) -> None:
         self.arrays, self.at = arrays, np.fromiter(map(id, arrays), _INT64, len(expected.sizes))
-        flags = _CONTIGUOUS_AND_ALIGNED | _WRITABLE * written
+        flags = _CONTIGUOUS_AND_ALIGNED | (_WRITABLE if written else 0)
         if _look_up(_INT64, self.at, expected.sizes, expected.dtype_objects, flags):
             for i in np.flatnonzero(self.at == 0).tolist():
                 given, dtype, size = arrays[i], expected.dtypes[i], expected.sizes[i]
                 array = dense(given, dtype)
                 if array.size != size or (written and not (array is given and array.flags.writeable)):
+                    also = ", or read-only" if written else ""
                     raise ValueError(
                         f"an array that had {size} {dtype} elements is now {given.dtype} {given.shape}"
-                        f"{', or read-only' * written}; never change the dtype, size or flags of `data` or `grad`"
+                        f"{also}; never change the dtype, size or flags of `data` or `grad`"
                     )
                 self.replace(i, array)
 

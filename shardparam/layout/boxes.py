@@ -29,6 +29,7 @@ def as_shape(shape: Any, owner: str) -> Shape:
 
 @functools.lru_cache(maxsize=1024)
 def whole(shape: Shape) -> Box:
+    """The box that covers an array."""
     return tuple([slice(0, size) for size in shape])
 
 
@@ -58,7 +59,7 @@ def along(shape: Shape, dim: int, side: slice) -> Box:
 
 
 def overlaps(box: Box, pieces: Iterable[tuple[Label, Box]]) -> Iterator[tuple[Label, Box, Box]]:
-    """For each piece that meets `box`: its label, and the common part as seen from `box` and from the piece."""
+    """For each piece that meets `box`: its label, and the common box as seen from `box` and from the piece."""
     for label, piece in pieces:
         in_box, in_piece = [], []
         for a, b in zip(box, piece):

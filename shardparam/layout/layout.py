@@ -132,11 +132,12 @@ class Layout:
 
     @functools.cached_property
     def _text(self) -> str:
-        return f"Layout({self.dev_mat}, {self.tensor_map})" + f".at({self.where})" * bool(self.part)
+        text = f"Layout({self.dev_mat}, {self.tensor_map})"
+        return f"{text}.at({self.where})" if self.part else text
 
     @property
     def where(self) -> str:
-        """The part, as in `pp=1`."""
+        """The part of the mesh that it lies on, as in `pp=1`."""
         names = self.axis_names or [f"axis{axis}" for axis in range(len(self.dev_mat))]
         return ", ".join(f"{name}={at if len(at) > 1 else at[0]}" for name, at in zip(names, self.part or ()) if at)
 

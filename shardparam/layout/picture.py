@@ -1,6 +1,6 @@
 """Drawing which ranks hold which block."""
 
-from typing import Any
+from typing import Any, Self
 
 from shardparam.base.text import name_ranks
 from shardparam.layout.boxes import as_shape
@@ -14,6 +14,11 @@ class Picture(str):
     """Plain text, which `rich.print` shows in colour."""
 
     coloured: str
+
+    def __new__(cls, plain: str, coloured: str = "") -> Self:
+        picture = super().__new__(cls, plain)
+        picture.coloured = coloured or plain
+        return picture
 
     def __repr__(self) -> str:
         return str(self)
@@ -53,12 +58,11 @@ def draw(layout: Any, shape: Any) -> Picture:
             return f"\x1b[30;48;5;{colour}m{text}\x1b[0m" if paint else text
 
         lines = [f"shape {shape}, dev_mat {layout.dev_mat}, tensor_map {layout.tensor_map}"]
-        lines[0] += f", only at {layout.where}" * bool(layout.part)
+        if layout.part:
+            lines[0] += f", only at {layout.where}"
         for first in range(0, blocks, across):
             lines.append(rule(*("├┼┤" if first else "┌┬┐")))
             lines += ["│" + "│".join(cell(first + k, line) for k in range(across)) + "│" for line in (0, 1)]
         return "\n".join([*lines, rule(*"└┴┘")])
 
-    picture = Picture(render(False))
-    picture.coloured = render(True)
-    return picture
+    return Picture(render(paint=False), render(paint=True))

@@ -20,11 +20,13 @@ class Cut(NamedTuple):
 
 
 class Placement(NamedTuple):
+    """Says which box of a global array each rank holds, and along which axes their gradients add up."""
+
     shape: Shape
     ranks: int  # in the world
     layout: Layout | None = None  # without one, every rank holds it all
     layerwise: bool = False  # each rank's copy is its own
-    partial: tuple[str, ...] = ()  # the axes along which the copies' gradients are parts of a sum
+    partial: tuple[str, ...] = ()  # the axes along which the copies' gradients are terms of a sum
     routed: tuple[str, ...] = ()  # the axes that split it although their ranks have different samples
     undone: Cut | None = None  # a cut that `gathered` has undone for now, and whose pieces are the shares
 
@@ -143,8 +145,13 @@ class Placement(NamedTuple):
 def _describe(placement: Placement) -> str:
     shape, _, layout, layerwise, partial, routed, _ = placement
     text = f"{'of any shape' if layerwise and layout is None else shape}, {layout or 'no layout'}"
-    text += ", layerwise" * layerwise
-    return text + f", partial_grad={partial}" * bool(partial) + f", routed={routed}" * bool(routed)
+    if layerwise:
+        text += ", layerwise"
+    if partial:
+        text += f", partial_grad={partial}"
+    if routed:
+        text += f", routed={routed}"
+    return text
 
 
 @functools.lru_cache(maxsize=4096)

@@ -351,9 +351,8 @@ class Variable:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Named `<name>_deepcopy_<n>`, as in Paddle."""
-        here = ambient.current()
-        here.deep_copies += 1
-        return self.with_slice(self._copied_slice(f"{self.name}_deepcopy_{here.deep_copies - 1}"))
+        number = ambient.current().next_deep_copy()
+        return self.with_slice(self._copied_slice(f"{self.name}_deepcopy_{number}"))
 
     def _check_copyable(self) -> None:
         self.slice.check_home()
@@ -367,8 +366,7 @@ class Variable:
         """Another variable with these flags and that slice. If `linked`, `clone_info` makes it a clone of this one."""
         twin, index = object.__new__(self.__class__), None
         if linked:
-            here = ambient.current()
-            index, here.clones = here.clones, here.clones + 1
+            index = ambient.current().next_clone()
             self._clone_indices = self._clone_indices or []
             self._clone_indices.append(index)
         vars(twin).update(vars(self), _rows=copy.deepcopy(self._rows), _cloned_index=index, _clone_indices=None)

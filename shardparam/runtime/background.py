@@ -17,6 +17,8 @@ _EMPTY_POLL_SECONDS, _EMPTY_POLLS = 10e-6, 4
 
 
 class Background:
+    """Advances a transport's lanes: on a thread of its own if MPI allows that, and else whenever the rank waits."""
+
     def __init__(self, transport: Transport, is_complete: Callable[[Any], bool]) -> None:
         self._transport, self._is_complete = transport, is_complete
         self.lock = threading.Lock()  # MPI lets only one thread at a time test a request

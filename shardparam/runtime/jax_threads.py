@@ -59,7 +59,7 @@ def _pool_size() -> int:
 @contextlib.contextmanager
 def occupying_one(rank: Ambient) -> Iterator[None]:
     """Around a collective in compiled code. It raises where it could take the last thread from the other ranks."""
-    is_simulated = rank.owner.started is not None and rank.world.size > 1
+    is_simulated = rank.owner.is_simulated and rank.world.size > 1
     if is_simulated and _is_in_pool(Path("/proc/thread-self")):
         if len(_occupants) + 1 >= _pool_size() < rank.world.size:
             raise RuntimeError(

@@ -25,7 +25,7 @@ _LINGER_SECONDS = 1.0
 _SAVE_SECONDS = 60.0  # how long a rank that has failed lets a background save go on
 _exit = os._exit
 _leaving, _has_failed = threading.Event(), threading.Event()
-_guarded: int | None = None  # the process whose failure and exit are handled; a forked child's are not
+_handled_process: int | None = None  # the process whose failure and exit are handled; a forked child's are not
 
 
 @contextlib.contextmanager
@@ -59,16 +59,16 @@ def start_mpi() -> ModuleType:
             f"{launch.size or 'N'} ...` or with that library's own mpiexec; under srun, pass the --mpi that it needs"
         )
     if mpi.WORLD.size > 1:
-        guard()
+        take_over_exits()
         mpi.before_finalize(_leave)
     return mpi
 
 
-def guard() -> None:
+def take_over_exits() -> None:
     """From now on an uncaught exception ends the job, and an exit tells the other ranks."""
-    global _guarded
-    if _guarded is None:
-        _guarded = os.getpid()
+    global _handled_process
+    if _handled_process is None:
+        _handled_process = os.getpid()
         sys.excepthook = functools.partial(_on_exception, sys.excepthook)
         atexit.register(_leave)
         os._exit = _exit_in_order
@@ -88,14 +88,15 @@ def _note_exit(exit: Callable[[Any], NoReturn], status: Any = None, /) -> NoRetu
     exit(status)
 
 
-def is_guarded() -> bool:
-    return _guarded == os.getpid()
+def handles_exits() -> bool:
+    """Whether this process has called `take_over_exits`, and is still in its job."""
+    return _handled_process == os.getpid()
 
 
 def release() -> None:
     """Say that this process will not join a job, or has left it."""
-    global _guarded
-    _guarded = 0
+    global _handled_process
+    _handled_process = 0
 
 
 def finish_at_exit(world: Any, saving: Any) -> None:
@@ -126,7 +127,7 @@ os.register_at_fork(after_in_child=lambda: ambient.current().saves.clear())
 def _on_exception(
     show: Callable[..., Any], kind: type[BaseException], error: BaseException, trace: TracebackType | None
 ) -> None:
-    if not is_guarded():
+    if not handles_exits():
         show(kind, error, trace)
     else:
         if isinstance(sys.stderr, io.StringIO):  # torch.distributed's hook collects the text, to print it too late
@@ -144,7 +145,7 @@ def abort(what: str, status: int, show: Callable[[], Any] = lambda: None) -> NoR
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         sys.stdout.flush()
         if running and watch.live:
-            _wait_for_turn(watch.live[0])
+            _elect_speaker(watch.live[0])
         elif rank:  # with no way to talk, lower ranks get a head start
             time.sleep(1 + rank.bit_length() / 2)
         sys.stderr.write(f"shardparam: rank {rank} {what}; ending the job\n")
@@ -179,7 +180,8 @@ def unlink_shared_memory() -> None:
             os.unlink(path)
 
 
-def _wait_for_turn(transport: watch.WatchedTransport) -> None:
+def _elect_speaker(transport: watch.WatchedTransport) -> None:
+    """Return at once on the lowest of the ranks that fail together, and late on the others."""
     watch.serve_until(lambda: False, 0.01)
     if not transport.crashed:
         transport.tell_all("crashed")
@@ -193,7 +195,7 @@ def _wait_for_turn(transport: watch.WatchedTransport) -> None:
 def _end_program() -> None:
     """The main thread has left the script. While other threads keep the process alive, one answers in its place."""
     watch.program_ended.set()
-    if is_guarded() and any(not thread.daemon for thread in ambient.current().owner.threads()[1:]):
+    if handles_exits() and any(not thread.daemon for thread in ambient.current().owner.threads()[1:]):
         with contextlib.suppress(RuntimeError):  # Python 3.12.0 to 3.12.2 start no thread now
             threading.Thread(target=_linger, name=f"{threads.OWN_PREFIX}lingering", daemon=True).start()
 
@@ -210,7 +212,7 @@ def _linger() -> None:
 
 def _running_mpi() -> ModuleType | None:
     """The back end, started if need be, since other ranks may be waiting for this one to join."""
-    if not is_guarded() or ("mpi4py.MPI" in sys.modules and not launcher.mpi_is_running()):
+    if not handles_exits() or ("mpi4py.MPI" in sys.modules and not launcher.mpi_is_running()):
         return None
     # MPI starts once for each rank, and a shell's next command may be the one that wants it.
     if "mpi4py.MPI" not in sys.modules and launcher.is_run_by_a_shell() and not _has_failed.is_set():
@@ -234,7 +236,7 @@ def _leave(seconds: float = float("inf")) -> bool:
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()  # another rank's failure may end this one while it stays
     try:
-        if is_guarded() and not lock.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):
+        if handles_exits() and not lock.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):
             return False
         if not (mpi := _running_mpi()):
             return True
@@ -253,16 +255,18 @@ def _leave(seconds: float = float("inf")) -> bool:
     except KeyboardInterrupt:
         abort("was interrupted", 130)
     release()
-    with contextlib.suppress(RuntimeError):  # an unguarded process has not taken it
+    with contextlib.suppress(RuntimeError):  # a process outside the job has not taken it
         lock.release()  # after MPI.Finalize() the program may go on
     return True
 
 
 def _exit_in_order(status: int) -> NoReturn:
     """Stands in for `os._exit`, after which a launcher kills the other ranks, and may call that a success."""
-    if is_guarded():
-        if status or not _leave(_JOIN_AT_EXIT_SECONDS):
-            abort(f"called os._exit({status}){' while other ranks were at work' * (not status)}", status or 1)
+    if handles_exits():
+        if status:
+            abort(f"called os._exit({status})", status)
+        if not _leave(_JOIN_AT_EXIT_SECONDS):
+            abort("called os._exit(0) while other ranks were at work", 1)
         if launcher.mpi_is_running():
             sys.modules["mpi4py.MPI"].Finalize()
     _exit(status)

@@ -33,6 +33,8 @@ def no_library(cause: object) -> str:
 
 
 class Launch(NamedTuple):
+    """What a launcher's variables say: who started this rank, its number, and the job's size if they give it."""
+
     launcher: str
     rank: int
     size: int | None

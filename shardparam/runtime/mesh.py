@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from shardparam.base.errors import WrongTypeError, check_integer
 from shardparam.comm.communicator import Communicator
-from shardparam.layout.layout import Layout
+from shardparam.layout.layout import Layout, Part
 from shardparam.runtime.world import world
 
 
@@ -33,7 +33,8 @@ class Mesh:
         asked = "Mesh(" + ", ".join(f"{name}={size!r}" for name, size in sizes.items()) + ")"
         for name, size in sizes.items():
             if check_integer(size, f"{asked}: {name}") < 1 and (size != -1 or over is None):
-                raise ValueError(f"{asked}: {name} must be at least 1" + ", or -1" * (over is not None))
+                allowed = "at least 1" if over is None else "at least 1, or -1"
+                raise ValueError(f"{asked}: {name} must be {allowed}")
         if not sizes or list(sizes.values()).count(-1) > 1:
             raise ValueError(f"{asked}: name at least one axis, and give at most one the size -1")
         if over and -1 in sizes.values():
@@ -52,7 +53,8 @@ class Mesh:
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name}={size}" for name, size in zip(self.axis_names, self.dev_mat))
-        return f"Mesh{'' if self._world else '.abstract'}({sizes})" + f".at({self._grid.where})" * bool(self._grid.part)
+        text = f"Mesh({sizes})" if self._world else f"Mesh.abstract({sizes})"
+        return f"{text}.at({self._grid.where})" if self.is_part else text
 
     def at(self, /, **coordinates: int | tuple[int, ...]) -> Self:
         """The part of the mesh at one or several coordinates of some axes, such as `at(pp=0)` or `at(pp=(0, -1))`.
@@ -67,9 +69,11 @@ class Mesh:
             if not indices or not all(-len(among) <= index < len(among) for index in indices):
                 raise ValueError(f"{self} has coordinates 0 to {len(among) - 1} along {name!r}, not {given!r}")
             part[axis] = tuple(sorted({among[index] for index in indices}))
-        chosen, grid = copy.copy(self), Layout(self.dev_mat, (), self.axis_names, tuple(part) if any(part) else None)
-        vars(chosen).update(_grid=grid, _along={})
-        return chosen
+        return copy.copy(self)._lie_on(tuple(part) if any(part) else None)  # noqa: SLF001 (of its own class)
+
+    def _lie_on(self, part: Part | None) -> Self:
+        self._grid, self._along = Layout(self.dev_mat, (), self.axis_names, part), {}
+        return self
 
     @property
     def is_local(self) -> bool:
@@ -106,4 +110,6 @@ class Mesh:
 
 
 class _AbstractMesh(Mesh):
+    """A mesh with no ranks behind it, which makes layouts but no communicators."""
+
     _has_ranks = False

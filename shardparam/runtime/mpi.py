@@ -27,6 +27,8 @@ WORLD = MPI.COMM_WORLD
 
 
 class _Posted(NamedTuple):
+    """MPI's requests for the spans that a lane has posted together, the receives first."""
+
     requests: list[MPI.Request]
     tag: int
     receives: list[Span]
@@ -43,8 +45,13 @@ def _until(is_done: Callable[[], object]) -> Iterator[bool]:
 
 
 class MpiTransport(WatchedTransport):
-    def __init__(self, private: MPI.Intracomm) -> None:
-        super().__init__(private.rank, private.size)
+    """A real rank's transport, which sends MPI's non-blocking messages on a communicator of its own."""
+
+    def __init__(
+        self, private: MPI.Intracomm, hosts: tuple[int, ...] = (), has_background: bool = False, is_second: bool = False
+    ) -> None:
+        super().__init__(private.rank, private.size, is_second)
+        self.hosts, self.has_background = hosts or self.hosts, has_background
         self._comm = private
         self._notes: list[MPI.Request] = []
         self._received = defaultdict[int, int](int)
@@ -136,8 +143,7 @@ class MpiTransport(WatchedTransport):
 
     def finish(self) -> Callable[[], bool]:
         """Say that this rank makes no more calls. The result polls whether every rank has said so."""
-        self.keep_promises()
-        self.finished = True
+        self.end_calls()
         return functools.partial(next, self._finishing(), True)
 
     def _finishing(self) -> Iterator[bool]:
@@ -145,7 +151,8 @@ class MpiTransport(WatchedTransport):
         mail = self.mail
         has_failed, has_mail = yield from self._anywhere(self.failure, mail.sent)
         if has_mail and not has_failed:
-            taken, taken_there = np.array([[mail.taken[peer] for peer in range(self.size)]] * 2)
+            taken = np.array([mail.taken[peer] for peer in range(self.size)])
+            taken_there = np.empty_like(taken)
             yield from _until(self._comm.Ialltoall(taken, taken_there).Test)
             self.undelivered = next(filter(None, map(mail.undelivered, range(self.size), taken_there.tolist())), None)
         yield from _until(lambda: _all_done(list(self._posted.values())))
@@ -158,14 +165,16 @@ class MpiTransport(WatchedTransport):
         yield from _until(self._comm.Iallreduce(MPI.IN_PLACE, flags, MPI.MAX).Test)
         return flags.tolist()
 
-    def first_ranks(self, count: int) -> "MpiTransport | None":
-        """Collective over a world whose ranks are all known to be here: a new world of its first ranks."""
+    def first_ranks(self, count: int, per_host: int | None = None, is_second: bool = False) -> "MpiTransport | None":
+        """Collective over a world whose ranks are all known to be here: a new world of its first ranks.
+
+        It belongs to the current `Ambient`. With `per_host`, it acts as if each host had so many ranks.
+        """
         private = self._comm.Split(0 if self.rank < count else MPI.UNDEFINED, self.rank)
         if not private:
             return None
-        transport = MpiTransport(MPI.Intracomm(private))
-        transport.hosts, transport.has_background = self.hosts[:count], self.has_background
-        return transport
+        hosts = tuple(rank // per_host for rank in range(count)) if per_host else self.hosts[:count]
+        return MpiTransport(MPI.Intracomm(private), hosts, self.has_background, is_second)
 
     def close(self) -> None:
         """Give the communicator back, unless stray messages could reach the next one that takes its place."""

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 
 class _Globals(NamedTuple):
+    """One rank's values of the process's globals, kept while other ranks run."""
+
     bit_generator: Any
     spare_normal: float | None  # NumPy draws normals in pairs, and keeps the second outside the bit generator
     python_state: Any
@@ -21,7 +23,10 @@ def _memory_of(value: object) -> bytes:
 
 
 class _TorchStates:
-    """PyTorch may be imported at any time. A rank that has not seen its generator yet starts as the caller's."""
+    """Switches PyTorch's global generator between ranks.
+
+    PyTorch may be imported at any time. A rank that has not seen its generator yet starts as the caller's.
+    """
 
     def __init__(self, seeded_apart: bool) -> None:
         self._states: dict[int | None, Any] = {}

@@ -21,9 +21,9 @@ class SecondThread:
     """A real rank's second transport. It has an owner of its own, so neither thread ever waits for the other's call."""
 
     def __init__(self, first: "MpiTransport") -> None:
-        self._first, self.transport = first, cast("MpiTransport", first.first_ranks(first.size))
-        self.transport.home = dataclasses.replace(first.home, owner=Owner())
-        self.transport.is_second = True
+        home = dataclasses.replace(first.home, owner=Owner())
+        self._first = first
+        self.transport = cast("MpiTransport", ambient.run_as(home, first.first_ranks, first.size, is_second=True))
         self._last: threading.Thread | None = None
         if first.home.sealed:
             first.home.at_end.callback(self._close)
@@ -50,7 +50,6 @@ class SecondThread:
     def _close(self) -> None:
         """At the end of a multi-rank test, in which others may still wait for this rank on the first transport."""
         del _open[self._first]
-        self._first.keep_promises()
-        self._first.finished = True
+        self._first.end_calls()
         watch.serve_until(self.transport.finish())
         self.transport.close()

@@ -31,10 +31,15 @@ def _stop_signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-class _Shield:
-    """A worker's `run`, around which it holds back the stop signals that its starter handles, until that has ended.
+def _is_in_data_loader() -> bool:
+    get_worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    return get_worker_info is not None and get_worker_info() is not None
 
-    The starter's own signals, as from `terminate()`, act at once.
+
+class _Shield:
+    """Wraps a worker's `run`, and holds back the stop signals that the worker's starter handles until that has ended.
+
+    The starter's own signals, as from `terminate()`, act at once. So do those for which the worker sets a handler.
     """
 
     def __init__(self, run: Callable[[], None], is_daemon: bool) -> None:
@@ -46,7 +51,7 @@ class _Shield:
         # The worker's own subprocesses, such as a download's, inherit the mask, so only SIGKILL ends them.
         subprocess.Popen.terminate = subprocess.Popen.kill  # type: ignore[method-assign]
         signal.signal(signal.SIGURG, lambda *_: None)  # wakes the main thread, which runs Python's handlers
-        self._inherited_handler = signal.getsignal(signal.SIGTERM)
+        self._inherited: dict[int, Any] = {number: signal.getsignal(number) for number in STOP_SIGNALS}
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # a fork server may be older than the shield
         threading.Thread(target=self._take_signals, name=f"{OWN_PREFIX}shield", daemon=True).start()
         self._run()
@@ -59,19 +64,14 @@ class _Shield:
             if taken is None:
                 while held and not processes.is_alive(self._starter):
                     self._deliver(held.pop())
+            elif signal.getsignal(taken.si_signo) is not self._inherited[taken.si_signo]:
+                self._deliver(taken.si_signo)
             elif taken.si_pid not in (self._starter, os.getpid()) and processes.catches(self._starter, taken.si_signo):
                 held.add(taken.si_signo)
-            elif taken.si_pid == self._starter and self._is_for_pytorch(taken.si_signo):
+            elif taken.si_pid == self._starter and taken.si_signo == signal.SIGTERM and _is_in_data_loader():
                 os._exit(0)  # as PyTorch's handler does for this sender, which it would not see
             else:
                 self._deliver(taken.si_signo)
-
-    def _is_for_pytorch(self, number: int) -> bool:
-        """Whether the handler of a `DataLoader`'s worker would get this signal."""
-        if number != signal.SIGTERM or signal.getsignal(number) is not self._inherited_handler:
-            return False
-        get_worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
-        return get_worker_info is not None and get_worker_info() is not None
 
     def _deliver(self, number: int) -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])

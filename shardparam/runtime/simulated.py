@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from shardparam.base import ambient
 from shardparam.base.errors import CheckpointError, CollectiveError, check_integer
+from shardparam.base.ownership import Owner
 from shardparam.base.text import name_ranks
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.lanes import Lane
@@ -31,6 +32,8 @@ class _Released(BaseException):
 
 
 class _Simulation:
+    """Runs simulated ranks in turns: a rank's turn lasts until it waits, and a deadlock is found when none can run."""
+
     def __init__(self, size: int, ranks_per_host: int, state: ProcessState) -> None:
         self.size, self.state, self._hosts = size, state, tuple(rank // ranks_per_host for rank in range(size))
         self._outer = ambient.current().in_main_thread
@@ -42,20 +45,18 @@ class _Simulation:
         self.results: list[Any] = [None] * size
         self.error: BaseException | None = None
         self._errands: queue.SimpleQueue[Errand | None] = queue.SimpleQueue()  # `None` once all ranks have ended
-        self._patience = 5.0 * (size > 1)  # seconds, for what a rank leaves running, such as a last save
+        self._patience = 5.0 if size > 1 else 0.0  # seconds, for what a rank leaves running, such as a last save
 
     def add_rank(self, work: Callable[[], Any]) -> None:
         """Run in a context of the new rank's own."""
-        here = ambient.current().child()
+        number = len(self.ranks)
+        thread = threading.Thread(
+            target=lambda: context.run(self.run_rank, rank, work), name=f"{workers.RANK_PREFIX}{number}", daemon=True
+        )
+        here = ambient.current().child(owner=Owner(thread), in_main_thread=self.in_main_thread)
         ambient.CURRENT.set(here)
-        rank = SimulatedTransport(len(self.ranks), self._hosts, self)
-        here.world, here.in_main_thread = Communicator.over(rank), self.in_main_thread
-        context = contextvars.copy_context()
-        rank.thread = threading.Thread(
-            target=context.run, args=(self.run_rank, rank, work), daemon=True,
-            name=f"{workers.RANK_PREFIX}{rank.rank}",
-        )  # fmt: skip
-        here.owner.main, here.owner.started = rank.thread, []
+        context, rank = contextvars.copy_context(), SimulatedTransport(number, self._hosts, self)
+        here.join(Communicator.over(rank))
         self.ranks.append(rank)
         self.ready.append(rank)
 
@@ -65,7 +66,7 @@ class _Simulation:
                 with jax_threads.own_traces():
                     self.results[rank.rank] = work()
                 rank.home.owner.catch_up()
-                if not workers.await_background(rank.home, self._patience) and self.size > 1:
+                if not rank.home.owner.await_adopted(self._patience) and self.size > 1:
                     self._patience = 0.0
                     sys.stderr.write(
                         f"shardparam: simulated rank {rank.rank} has ended with a thread or task at work, which can "
@@ -79,13 +80,11 @@ class _Simulation:
         with rank.home.owner.lock:  # a thread of the rank may still be in a collective
             if self.error is None:
                 rank.keep_promises()
-            rank.done = True
-            rank.refusal = "the simulated rank that it belongs to has ended" if self.size > 1 else None
+            rank.end()
         self.pass_turn(rank)
 
     def sleep(self, rank: SimulatedTransport) -> None:
         """Let other ranks run, until this one has what it awaits."""
-        rank.line = user_line()
         frame: Any = inspect.currentframe()
         while frame.f_code is not _Simulation.run_rank.__code__ and frame.f_back:
             if frame.f_code.co_name == "_find_and_load":  # the next rank would block on Python's import lock
@@ -112,7 +111,7 @@ class _Simulation:
 
     def fail(self, reason: str) -> None:
         for rank in self.ranks:
-            rank.failure = rank.failure or reason
+            rank.note_failure(reason)
         self.release()
 
     def pass_turn(self, leaving: SimulatedTransport | None) -> None:
@@ -123,21 +122,22 @@ class _Simulation:
         self.state.switch(leaving.rank if leaving else None, following.rank if following else None)
         if following is None:
             self._errands.put(None)
-        elif following.thread and following.thread.ident is None:
-            self._start(following, following.thread)
+        elif following.thread.ident is None:
+            self._start(following)
         else:
             following.turn.release()
 
-    def _start(self, rank: SimulatedTransport, thread: threading.Thread) -> None:
+    def _start(self, rank: SimulatedTransport) -> None:
         try:
-            thread.start()
+            rank.thread.start()
         except (RuntimeError, MemoryError) as cause:
             self.error = self.error or RuntimeError(
                 f"cannot start the thread of simulated rank {rank.rank} of {self.size} ({cause}); simulate fewer "
                 "ranks, or raise the limits on threads and memory (ulimit -u and -v, or a container's pids limit)"
             )
-            for unborn in (other for other in self.ranks if other.thread and other.thread.ident is None):
-                unborn.done = True
+            for other in self.ranks:
+                if other.thread.ident is None:
+                    other.end()
             self.ready = deque(other for other in self.ready if not other.done)
             self.release()
             self.pass_turn(rank)
@@ -147,9 +147,9 @@ class _Simulation:
         awaited = {rank: sorted(rank.awaited()) for rank in self.ranks if rank.awaited}
         for rank, peers in awaited.items():
             waits[f"in {rank.call} at {rank.line} for {name_ranks(peers)}"].append(rank.rank)
-        lines = "".join(
-            f"\n  {name_ranks(ranks)} wait{'s' * (len(ranks) == 1)} {text}" for text, ranks in waits.items()
-        )
+        lines = ""
+        for text, ranks in waits.items():
+            lines += f"\n  {name_ranks(ranks)} {'waits' if len(ranks) == 1 else 'wait'} {text}"
         gone = sorted({peer for peers in awaited.values() for peer in peers if self.ranks[peer].done})
         if not gone:
             return f"deadlock: ranks wait for each other in a cycle:{lines}"
@@ -158,8 +158,10 @@ class _Simulation:
             f"same collective calls, so look for an early exit, an `if rank == 0`, or unequal batch counts:{lines}"
         )
 
-    def check_mail(self) -> None:
-        for rank in self.ranks if self.error is None and not any(rank.failure for rank in self.ranks) else ():
+    def _check_mail(self) -> None:
+        if self.error is not None or any(rank.failure for rank in self.ranks):
+            return
+        for rank in self.ranks:
             for peer in rank.mail.sent:
                 if left := rank.mail.undelivered(peer, self.ranks[peer].mail.taken[rank.rank]):
                     self.error = self.error or CollectiveError(left)
@@ -191,7 +193,7 @@ class _Simulation:
             while not self._is_over_within(seconds):
                 running = self.running
                 if running and turns == self.turns and any(rank.awaited for rank in self.ranks):
-                    assert running.thread and running.thread.ident
+                    assert running.thread.ident
                     line = user_line(_current_frames().get(running.thread.ident))
                     sys.stderr.write(f"shardparam: simulated ranks wait for rank {running.rank}, at {line}\n")
                 turns = self.turns
@@ -200,13 +202,27 @@ class _Simulation:
             self._is_over_within(1)
             raise
 
+    def outcome(self) -> list[Any]:
+        """Once all ranks have ended: clean up after them, and return their results or raise the first error."""
+        for rank in self.ranks:
+            rank.home.at_end.close()
+            if rank.thread.ident:
+                rank.thread.join()
+        self._check_mail()
+        failure = job.failure_of_saves([rank.home for rank in self.ranks])
+        results, error = self.results, self.error or (CheckpointError(failure) if failure else None)
+        self.results, self.error = [], None  # transports outlive the simulation, and would keep these
+        if error is not None:
+            raise error
+        return results
+
 
 def simulate(fn: Callable[..., Result], *args: Any, ranks: int, ranks_per_host: int | None = None) -> list[Result]:
     """Run `fn(*args)` once per rank, in this process, and return the results by rank.
 
     Ranks take turns, switching only inside collectives, so a simulation is repeatable. If a rank raises, the
-    others are released and its exception is raised here. With `ranks_per_host`, each host takes so many ranks in turn,
-    and collectives take the ways that they would across hosts; `sp.world().traffic()` shows the bytes.
+    others are released and its exception is raised here. With `ranks_per_host`, each host has so many consecutive
+    ranks, and collectives take the ways that they would across hosts; `sp.world().traffic()` shows the bytes.
     """
     return run_ranks(lambda: fn(*args), ranks, ranks_per_host, ProcessState(check_integer(ranks, "ranks", 1)))
 
@@ -218,14 +234,4 @@ def run_ranks(work: Callable[[], Result], ranks: int, per_host: int | None, stat
         contextvars.copy_context().run(simulation.add_rank, work)
     with workers.passing_on_ranks(), jax_threads.pool_for(ranks):
         simulation.supervise()
-    for rank in simulation.ranks:
-        rank.home.at_end.close()
-        if rank.thread and rank.thread.ident:
-            rank.thread.join()
-    simulation.check_mail()
-    failure = job.failure_of_saves([rank.home for rank in simulation.ranks])
-    results, error = simulation.results, simulation.error or (CheckpointError(failure) if failure else None)
-    simulation.results, simulation.error = [], None  # transports outlive the simulation, and would keep these
-    if error is not None:
-        raise error
-    return results
+    return simulation.outcome()

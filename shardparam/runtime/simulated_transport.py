@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NoReturn, Protocol
 
 from shardparam.comm.lanes import Job, Lane, Span
-from shardparam.comm.transport import Transport
+from shardparam.comm.transport import Transport, user_line
 
 
 class Turns(Protocol):
@@ -24,17 +24,21 @@ class Turns(Protocol):
 
 
 class _Posted:
+    """The spans that a lane has posted together, counted until their peers have met them."""
+
     def __init__(self, lane: Lane) -> None:
         self.lane, self.open = lane, Counter[int]()  # how many spans each peer has yet to meet
 
 
 class SimulatedTransport(Transport):
+    """A simulated rank's transport: it copies within the process, and gives up its turn to wait."""
+
     def __init__(self, rank: int, hosts: tuple[int, ...], turns: Turns) -> None:
         super().__init__(rank, len(hosts))
         self.hosts, self.has_background, self._turns = hosts, True, turns
-        self.turn = threading.Lock()
+        self.turn = threading.Lock()  # released to let this rank run
         self.turn.acquire()
-        self.thread: threading.Thread | None = None
+        self.thread = self.home.owner.main
         self.done = False
         self.line = ""  # where it last waited
         self.awaited: Callable[[], Collection[int]] | None = None  # the peers for which it sleeps, until none is left
@@ -108,7 +112,17 @@ class SimulatedTransport(Transport):
         self._turns.fail(reason)
         super().fail(reason)
 
+    def note_failure(self, reason: str) -> None:
+        self.failure = self.failure or reason
+
+    def end(self) -> None:
+        """The rank has ended, or will never start."""
+        self.done = True
+        if self.size > 1:
+            self.refusal = "the simulated rank that it belongs to has ended"
+
     def poke(self) -> None:
+        """Make the rank ready to run, if what it awaits has come."""
         if self.awaited and not self.awaited():
             self.awaited = None
             self._turns.ready.append(self)
@@ -122,5 +136,5 @@ class SimulatedTransport(Transport):
 
     def _wait(self, awaited: Callable[[], Collection[int]]) -> None:
         if awaited():
-            self.awaited = awaited
+            self.awaited, self.line = awaited, user_line()
             self._turns.sleep(self)

@@ -5,6 +5,7 @@ answers if it has finished, and otherwise passes the probe on to the rank that i
 back to its sender, still in the same wait, has gone round a cycle (edge chasing, after Chandy, Misra and Haas).
 """
 
+import contextlib
 import itertools
 import os
 import sys
@@ -12,7 +13,7 @@ import threading
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from sys import _current_frames  # documented, despite its name
 from typing import Any, NamedTuple, NoReturn
@@ -50,6 +51,8 @@ class Need(NamedTuple):
 
 
 class Wait(NamedTuple):
+    """One wait of this process that has lasted a while, as probes describe it to other ranks."""
+
     transport: "WatchedTransport"
     identity: tuple[bytes, int]
     text: str
@@ -72,12 +75,14 @@ class Wait(NamedTuple):
 
 
 class WatchedTransport(Transport):
-    def __init__(self, rank: int, size: int) -> None:
+    """A transport between processes, whose waits find cycles and finished peers, and report slow ones."""
+
+    def __init__(self, rank: int, size: int, is_second: bool = False) -> None:
         super().__init__(rank, size)
         self.served = [defaultdict[int, int](int) for _ in range(NOTES + 1)]  # operations begun, by channel and peer
         self.finished = False
-        self.is_second = False  # it carries the calls of a second thread, beside the main thread's
-        self.most_seconds = float("inf")  # after which a wait fails
+        self.is_second = is_second  # it carries the calls of a second thread, beside the main thread's
+        self._most_seconds = float("inf")  # after which a wait fails
         self.crashed: set[int] = set()  # peers that have said that they are about to end the job
         self._report_seconds = report_seconds()
         live.append(self)
@@ -103,6 +108,20 @@ class WatchedTransport(Transport):
         start = time.thread_time()
         serve(wait)
         self.take_in(min(_SPIN_SECONDS, _BACKLOG_FACTOR * (time.thread_time() - start)))
+
+    @contextlib.contextmanager
+    def timeout(self, seconds: float) -> Iterator[None]:
+        """Inside it, a wait that lasts longer fails."""
+        self._most_seconds = seconds
+        try:
+            yield
+        finally:
+            self._most_seconds = float("inf")
+
+    def end_calls(self) -> None:
+        """This rank makes no more calls, so a peer that waits for one is told."""
+        self.keep_promises()
+        self.finished = True
 
     def tell_all(self, *message: Any) -> None:
         for peer in range(self.size):
@@ -137,7 +156,7 @@ class WatchedTransport(Transport):
                 next_probe = waited + _PROBE_SECONDS
                 wait.needs[:] = needs()
                 wait.probe(())
-            if waited > self.most_seconds:
+            if waited > self._most_seconds:
                 self.fail(f"{text} for {name_ranks(sorted({need.peer for need in needs()}))}, past its timeout")
             if waited > next_report:
                 next_report *= 2

@@ -5,7 +5,6 @@ import functools
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -53,12 +52,12 @@ def inherited_identity() -> tuple[int, int] | None:
 
 
 def _become(rank: int, size: int) -> None:
-    ambient.current().world = Communicator.over(Alone(rank, size))
+    ambient.current().join(Communicator.over(Alone(rank, size)))
     announce(rank, size)
 
 
 class _Identity(tuple[int, int]):
-    """Unpickling it gives a process this rank and size."""
+    """A rank and a size, which a spawned process takes on when it unpickles them."""
 
     def __reduce__(self) -> Any:
         return _become, tuple(self)
@@ -74,10 +73,9 @@ def _replacements() -> list[tuple[Any, str, Any]]:
     def start_in_rank(thread: threading.Thread) -> None:
         here = ambient.current()
         if here.sealed and not thread.name.startswith(RANK_PREFIX):
-            if here.owner.started is not None:
-                here.owner.started.append(thread)
-            if not _submitting.get():  # ranks may share a pool, so its tasks carry the rank and its threads do not
-                here.owner.background += [thread] * (not thread.daemon)
+            is_of_pool = _submitting.get()
+            here.owner.adopt_thread(thread, is_awaited=not (is_of_pool or thread.daemon))
+            if not is_of_pool:  # ranks may share a pool, so its tasks carry the rank and its threads do not
                 thread.run = functools.partial(ambient.run_as, here, thread.run)  # type: ignore[method-assign]
         start(thread)
 
@@ -85,9 +83,7 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         here, token = ambient.current(), _submitting.set(True)
         try:
             future = submit(pool, ambient.run_as, here, function, *args, **kwargs)
-            if here.sealed:
-                here.owner.background.append(future)
-                future.add_done_callback(here.owner.background.remove)
+            here.owner.adopt_task(future)
             return future
         finally:
             _submitting.reset(token)
@@ -101,18 +97,6 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         (ThreadPoolExecutor, "submit", submit_in_rank),
         (spawn, "get_preparation_data", prepare_in_rank),
     ]
-
-
-def await_background(here: ambient.Ambient, seconds: float) -> bool:
-    """Wait for a rank's threads and tasks, as Python does at a process's exit. Returns whether they ended in time."""
-    deadline = time.monotonic() + seconds
-    while any(
-        work.is_alive() if isinstance(work, threading.Thread) else not work.done() for work in here.owner.background[:]
-    ):
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.002)
-    return True
 
 
 RANK_PREFIX = "simulated rank "  # of the names of the ranks' own threads

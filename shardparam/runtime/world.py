@@ -21,7 +21,7 @@ def world() -> Communicator:
     if _is_open(here):
         with here.owner.lock:  # two threads may ask at once
             if _is_open(here):
-                here.world = _find_world(here.world)
+                here.join(_find_world(here.world))
     return here.world
 
 
@@ -36,7 +36,7 @@ def _find_world(so_far: Communicator | None) -> Communicator:
     launcher.refuse_torchrun()
     if not launcher.launch() and (launcher.is_child_of_rank() or not launcher.mpi_is_running()):
         return so_far or Communicator.over(Alone())
-    joined = _join(job.start_mpi().WORLD)
+    joined = _connect(job.start_mpi().WORLD)
     job.unlink_shared_memory()  # every rank has opened it by now
     workers.announce(joined.rank, joined.size)
     return joined
@@ -49,12 +49,13 @@ def prepare_rank() -> None:
     if launch:
         shield.shield_workers()
     if launch and launch.size != 1:
-        job.guard()
+        job.take_over_exits()
         if launch.size:
             workers.announce(launch.rank, launch.size)
 
 
-def _join(comm: Any) -> Communicator:
+def _connect(comm: Any) -> Communicator:
+    """Collective over `comm`, the first time: our communicator of its ranks."""
     transport = job.start_mpi().attach(comm)
     new = not transport.groups
     joined = Communicator.over(transport)
@@ -73,9 +74,9 @@ def use_communicator(comm: Any) -> Iterator[Communicator]:
     if here.sealed and not isinstance(here.world.transport, WatchedTransport):
         raise RuntimeError("use_communicator needs real MPI ranks; in a simulation, take a Mesh's communicators")
     with here.owner.lock:
-        before, here.world = here.world, _join(comm)
+        before = here.join(_connect(comm))
     try:
         with workers.announced(here.world.rank, here.world.size):
             yield here.world
     finally:
-        here.world = before
+        here.join(before)

@@ -60,14 +60,15 @@ WORKER = """
 """
 
 
-def test_a_worker_ends_by_its_starters_signal_and_outlives_anothers(tmp_path):
+def test_a_worker_outlives_the_signals_of_all_but_its_starter_unless_it_handles_them(tmp_path):
     code = """
         for method, has_handler in ("fork", False), ("fork", True), ("spawn", False), ("forkserver", True):
             worker = started(method, has_handler)
             signal_from_outside(worker.pid, "TERM")
-            worker.join(0.2)
-            assert worker.is_alive()
-            worker.terminate()
+            if not has_handler:
+                worker.join(0.2)
+                assert worker.is_alive()
+                worker.terminate()
             worker.join()
             print(worker.exitcode)
         worker = started("fork")

@@ -237,11 +237,8 @@ class ProcessGroup(GroupHooks):
         if timeout is None or not isinstance(transport, WatchedTransport):
             self.barrier()
             return
-        transport.most_seconds = timeout.total_seconds() * (2 if self._ranks.rank else 1)
-        try:
+        with transport.timeout(timeout.total_seconds() * (2 if self._ranks.rank else 1)):
             self.barrier()
-        finally:
-            transport.most_seconds = float("inf")
 
     @never_compiled
     def send(self, tensors: list[Any], destination: int, tag: int) -> Request:

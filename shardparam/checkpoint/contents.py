@@ -18,15 +18,21 @@ from shardparam.slices.interim import Use
 Result = TypeVar("Result")
 
 
-def stored_states(action: str, optimizer: Any) -> list[StoredState]:
-    """The states of what a user has passed as `optimizer`: nothing, an optimizer or average, or a list of them."""
+def stored_states(action: str, optimizer: Any, settings: list[Any] | None) -> list[StoredState]:
+    """The states of what a user has passed as `optimizer`: nothing, an optimizer or average, or a list of them.
+
+    Those that store their settings are given a checkpoint's `settings`, in their order.
+    """
     if optimizer is None:
         return []
-    states = []
+    states, remaining = [], list(settings or ())
     for owner in optimizer if isinstance(optimizer, list | tuple) else [optimizer]:
         if isinstance(owner, type) or not hasattr(owner, "stored_state"):
-            raise WrongTypeError(f"{action} takes an optimizer of sp.optim or a list of them, not {owner!r}")
-        states += owner.stored_state()
+            raise WrongTypeError(
+                f"{action} takes an optimizer of sp.optim or sp.torch.shard_optimizer, or a list of them, not {owner!r}"
+            )
+        its = owner.stored_state()
+        states += its[0].for_settings(remaining.pop(0)) if its[0].for_settings and remaining else its
     return states
 
 
@@ -37,13 +43,18 @@ class Contents:
         variables: all of them, the members of `params` first.
         state: those that belong to optimizers.
         optional: the keys of the state that a checkpoint need not have.
+        settings: of the optimizers that store theirs.
         details: what the ranks must agree on.
     """
 
-    def __init__(self, action: str, use: Use, path: Any, members: Members, optimizer: Any) -> None:
+    def __init__(
+        self, action: str, use: Use, path: Any, members: Members, optimizer: Any, settings: list[Any] | None = None
+    ) -> None:
         members.begin(action, use)
+        self._use, self._optimizer = use, optimizer
         self.action, self.path, self.members, self.world = action, as_path(path), members, members.world
-        self.stored_states = stored_states(action, optimizer)
+        self.stored_states = stored_states(action, optimizer, settings)
+        self.settings = [stored.settings for stored in self.stored_states if stored.for_settings]
         self.state: dict[str, Variable] = {}
         self.optional: set[str] = set()
         kinds: Counter[str] = Counter()
@@ -65,6 +76,12 @@ class Contents:
         by_key = {prefix + v.name: v for v in (*stored.required, *stored.optional)}
         self.state |= dict(sorted(by_key.items()))
         self.optional |= {prefix + v.name for v in stored.optional}
+
+    def for_settings(self, stored: Callable[[], list[Any]]) -> "Contents":
+        """Collective over the world: the contents that a checkpoint with these optimizers' settings has."""
+        if not self.settings:
+            return self
+        return Contents(self.action, self._use, self.path, self.members, self._optimizer, stored())
 
     def leave_out(self, state_keys: Iterable[str]) -> None:
         """Drop some optional state."""

@@ -141,7 +141,7 @@ class Group:
 
     def _undisturbed(self, call: str, pass_notes: Callable[..., Any], *args: Any) -> Any:
         transport = self.transport
-        transport.call = call
+        transport.begin_call(call)
         try:
             outcome = pass_notes(*args)
             transport.flush_notes()

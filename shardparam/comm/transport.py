@@ -62,6 +62,7 @@ class Transport(ABC):
         self.rank, self.size = rank, size
         self.home = ambient.current()
         self.call = ""  # the collective under way, for messages
+        self.calls = 0  # how many have been checked
         self.failure: str | None = None  # set once messages may be out of step; no collective runs after that
         self.refusal: str | None = None  # why this process may not use the transport at all
         self.groups: dict[tuple[int, ...], Any] = {}  # communicators by their ranks
@@ -163,6 +164,9 @@ class Transport(ABC):
         """At the end of the program: starts the work that peers are counting on."""
         for lane in self.lanes:
             lane.keep_promise()
+
+    def begin_call(self, call: str) -> None:
+        self.call, self.calls = call, self.calls + 1
 
     def check_usable(self, call: str) -> None:
         if self.refusal:

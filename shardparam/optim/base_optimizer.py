@@ -38,6 +38,11 @@ class BaseOptimizer:
     def __reduce__(self) -> NoReturn:
         refuse_copy()
 
+    def regroup(self, groups: list[ParamGroup]) -> None:
+        """Takes other groups for the same parameters."""
+        if groups != self.groups:
+            self.groups, self._plan = groups, None
+
     @property
     def steps(self) -> int:
         """How many steps have been made, those before a checkpoint included."""
@@ -67,7 +72,7 @@ class BaseOptimizer:
         """For `summary`."""
         found: dict[Variable, int] = {}
         for group in self.groups:
-            own = set(group.members.variables if len(self.groups) > 1 else placements)
+            own = set(group.members.variables if len(self.groups) > 1 or group.members.links else placements)
             found |= state_bytes(group.rule, {v: placement for v, placement in placements.items() if v in own})
         return found
 

@@ -15,13 +15,13 @@ from shardparam.slices.slice import Changes
 Kept = TypeVar("Kept")
 
 
-def _by_key(variables: list[Variable]) -> dict[str, Variable]:
+def _by_key(variables: list[Variable], may_share_names: bool) -> dict[str, Variable]:
     """By name. Unnamed variables after the first get `#1`, `#2` and so on, by position."""
     index: dict[str, Variable] = {}
     unnamed: Counter[str] = Counter()
     for item in variables:
         key = name = item.slice.name
-        if not item.slice.is_named:
+        if may_share_names or not item.slice.is_named:
             key += f"#{unnamed[name]}" if unnamed[name] else ""
             unnamed[name] += 1
         if index.setdefault(key, item) is not item:
@@ -44,8 +44,8 @@ def not_a_parameter(value: Any, expected: str, advice: str) -> WrongTypeError:
 class Members:
     """The distinct variables of a tuple. It keeps plans for them until one is moved or renamed."""
 
-    def __init__(self, items: Iterable[Any]) -> None:
-        self.changes = Changes()
+    def __init__(self, items: Iterable[Any], may_share_names: bool = False) -> None:
+        self.changes, self._may_share_names = Changes(), may_share_names
         self.variables: list[Variable] = list({id(item): item for item in items}.values())
         for item in self.variables:
             if not isinstance(item, Variable):
@@ -64,7 +64,7 @@ class Members:
         for slice in self.slices:
             slice.report_to(self.changes)
         self.links = list({slice.link: None for slice in self.slices if slice.link})
-        self._by_key, self._names = _by_key(self.variables), 0
+        self._by_key, self._names = _by_key(self.variables, self._may_share_names), 0
         self._kept: dict[Hashable, Any] = {}
         self._places, self._interims = 0, -1  # the counts of changes at which the plans, and no interim, were found
 
@@ -103,7 +103,7 @@ class Members:
     @property
     def by_key(self) -> dict[str, Variable]:
         if self._names != self.changes.names:
-            self._by_key, self._names = _by_key(self.variables), self.changes.names
+            self._by_key, self._names = _by_key(self.variables, self._may_share_names), self.changes.names
         return self._by_key
 
     def find(self, key: str) -> Variable | None:

@@ -36,6 +36,13 @@ class ParameterTuple(tuple[Any, ...]):
         self.members = Members(self)
         return self
 
+    @classmethod
+    def of_several_models(cls, parameters: Iterable[Any]) -> Self:
+        """One whose members may have equal names, of which the later ones are told apart by `#1`, `#2` and so on."""
+        self = super().__new__(cls, parameters)
+        self.members = Members(self, may_share_names=True)
+        return self
+
     def __getitem__(self, key: Any) -> Any:
         if not isinstance(key, str):
             return type(self)(super().__getitem__(key)) if isinstance(key, slice) else super().__getitem__(key)

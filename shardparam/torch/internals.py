@@ -49,3 +49,19 @@ def is_being_traced() -> bool:
 def new_wrapper(cls: type, shape: Any, dtype: Any) -> Any:
     """An instance of a subclass of `Tensor` that has no memory."""
     return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)  # noqa: SLF001
+
+
+def mark_step_counted(step: Any) -> Any:
+    """Tells PyTorch that an optimizer class's `step` calls its hooks, and tells schedulers when it has been called."""
+    vars(step).update(hooked=True, _wrapped_by_lr_sched=True)
+    return step
+
+
+def note_step_made(optimizer: Any) -> None:
+    """A scheduler warns if it steps before its optimizer has."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def leave_unscaling_to_the_scaler(optimizer: Any) -> None:
+    """A `GradScaler` would leave that to a fused optimizer."""
+    vars(optimizer)["_step_supports_amp_scaling"] = False

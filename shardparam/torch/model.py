@@ -191,7 +191,8 @@ def from_torch(
     _synchronize(link, members, axes, sync_buffers)
     # What had values has them again: rank 0's.
     ParameterTuple(member for member in members if member.is_init or member in borrowed).init_data()
-    return ParameterTuple(members)
+    link.use_params(ParameterTuple(members))
+    return link.params
 
 
 def _synchronize(link: ModuleLink, members: list[Variable], axes: _Axes, sync_buffers: bool) -> None:

@@ -72,6 +72,18 @@ class ModuleLink(Link):
         self._buffers: ParameterTuple | None = None
         self._structure, self._arrivals = Structure(module), Arrivals()
 
+    def use_params(self, params: ParameterTuple) -> None:
+        self.params, self._members = params, dict(zip(params.members.slices, params.members.variables))
+
+    def member(self, slice: Slice) -> Any:
+        return self._members[slice]
+
+    @property
+    def has_collective_forward(self) -> bool:
+        """Whether ranks with different samples must run the module equally often."""
+        syncs = (isinstance(module, torch.nn.SyncBatchNorm) and module.training for module in self.module.modules())
+        return self.sharding is not None or any(syncs)
+
     def use_sharding(self, sharding: Any) -> None:
         self.sharding = sharding
 

@@ -5,7 +5,16 @@ import shardparam as sp
 
 
 @pytest.mark.parametrize(
-    ("name", "whole"), [("Adafactor", True), ("NAdam", True), ("Rprop", True), ("Rprop", False), ("RMSprop", False)]
+    ("name", "whole"),
+    [
+        ("Adafactor", True),
+        ("NAdam", True),
+        ("NAdam", False),
+        ("ASGD", False),
+        ("Rprop", True),
+        ("Rprop", False),
+        ("RMSprop", False),
+    ],
 )
 @pytest.mark.parametrize("shard", [None, "dp"])
 def test_a_class_of_pytorchs_matches_one_process_and_resumes(name, whole, shard, tmp_path):
@@ -25,7 +34,7 @@ def test_a_class_of_pytorchs_matches_one_process_and_resumes(name, whole, shard,
     sp.simulate(run, [2, 3], ranks=2)
 
 
-@pytest.mark.parametrize(("name", "message"), [("LBFGS", "closure"), ("NAdam", "whole=True")])
+@pytest.mark.parametrize(("name", "message"), [("LBFGS", "closure"), ("Adafactor", "whole=True")])
 def test_a_class_that_cannot_be_split_so_is_refused(name, message):
     with pytest.raises(ValueError, match=message):
         sp.torch.optimizer(sp.from_torch(build("plain")), getattr(torch.optim, name), 0.1, whole=False)

@@ -103,7 +103,7 @@ def test_copies_that_stop_being_layerwise_are_made_equal():
 def test_names_are_found_after_renames_without_a_new_index_for_each_edit(monkeypatch):
     params, built = sp.ParameterTuple(sp.Parameter(0.0, f"p{i}" if i else None) for i in range(50)), []
     by_key = sp.parameters.members._by_key
-    monkeypatch.setattr(sp.parameters.members, "_by_key", lambda variables: built.append(1) or by_key(variables))
+    monkeypatch.setattr(sp.parameters.members, "_by_key", lambda *given: built.append(1) or by_key(*given))
     for i in range(1, 50):
         params[f"p{i}"].learning_rate = 0.5
         assert f"q{i}" not in params

@@ -22,17 +22,10 @@ class Mark(NamedTuple):
         return f"{self.features} {self.shown_with}".strip()
 
 
-_MADE_LATE = "a weight's wrapped optimizer is made with the rate of its first step, or that of the resume"
-_NO_BACKWARD = "there is no sp.torch.backward"
 _OUTSIDE = "a split weight cannot be used outside its unit or its Linear"
 _TRUSTED_PLAN = "the features between a column and its row stay split, whatever runs there"
 
 MARKS = [
-    Mark("optimizer_with_a_memory", KINDS, _MADE_LATE, shown_with="resume"),
-    Mark("optimizer_with_a_memory", KINDS, _MADE_LATE, shown_with="offsets_on_some_replicas"),
-    Mark("shard_optimizer", KINDS, "there is no sp.torch.shard_optimizer"),
-    Mark("sp_torch_backward", KINDS, _NO_BACKWARD),
-    Mark("sp_torch_backward_where_gradients_mix", KINDS, _NO_BACKWARD),
     # Modules that do what the hooks do not expect.
     Mark("interrupt_in_forward", WITH_SHARDING, "a KeyboardInterrupt leaves its units open"),
     Mark("keep_a_view_of_a_weight", WITH_SHARDING, "a view that outlives its unit's forward reads as NaN"),

@@ -31,6 +31,10 @@ class Manifest(NamedTuple):
     extra: Any
     extra_is_tagged: bool = False  # else it is plain JSON data, whatever it looks like
     adapters: list[dict[str, Any]] | None = None  # a peft model's, as `hf.adapters` describes them
+    settings: list[Any] | None = None  # of each PyTorch optimizer's parameter groups, as tagged JSON
+
+    def decoded_settings(self) -> list[Any]:
+        return [tagged_json.decode(groups) for groups in self.settings or ()]
 
     def decoded_extra(self) -> Any:
         """What the save was given as `extra`."""

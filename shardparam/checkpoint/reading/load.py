@@ -72,11 +72,12 @@ def _mapping(members: Members, stored_name: Any) -> dict[str, str]:
     return mapping
 
 
-def _load(contents: Contents, strict: bool, mapping: dict[str, str] | None) -> tuple[Any, str | None]:
+def _load(given: Contents, strict: bool, mapping: dict[str, str] | None) -> tuple[Any, str | None]:
     """Collective over the world: load one save, and return its `extra` and what to warn of."""
 
     def attempt(is_lazy: bool) -> tuple[Any, str | None]:
-        source = _open_one_save(contents, is_lazy)
+        source = _open_one_save(given, is_lazy)
+        contents = given.for_settings(source.manifest.decoded_settings if source.manifest else list)
         listing = _list_together(contents, source)
         plan = contents.together("planning", lambda: _Plan(contents, Catalog(source, listing), strict, mapping))
         plan.read()
@@ -198,7 +199,7 @@ class _Plan:
         _check_fits(self._catalog, stored, tensor, v.slice_shape if is_copy else v.shape, v.dtype)
         box = whole(v.slice_shape) if is_copy else v.slices
         if v.is_init:
-            self._in_place += tensor.reads(v.data, box, scale)
+            self._in_place += tensor.reads(v.slice.values("load"), box, scale)
         else:
             self._fresh[v] = allocation.zeros(v.slice_shape, v.dtype)
             self._to_fresh += tensor.reads(self._fresh[v], box, scale)
@@ -239,7 +240,8 @@ class _Plan:
         for v, data in self._fresh.items():
             v.slice.adopt(data)
         for v, (master, narrow) in self._masters.items():  # one that does not round to its weight is stale
-            np.copyto(v.data, master, where=master.astype(narrow) == v.data)
+            data = v.slice.values("load")
+            np.copyto(data, master, where=master.astype(narrow) == data)
         for v in contents.variables.values():
             if v not in missing:
                 v.slice.mark_loaded()

@@ -42,7 +42,8 @@ class _Piece(NamedTuple):
 
     def values(self) -> np.ndarray:
         v = self.variable
-        return part(v.data if v.is_init else v.preview(v.slice.world.rank), self.local)  # unused state stays lazy
+        values = v.slice.values("save") if v.is_init else v.preview(v.slice.world.rank)  # unused state stays lazy
+        return part(values, self.local)
 
 
 def _pieces(contents: Contents, from_lowest: set[str]) -> Iterator[tuple[str, _Piece]]:
@@ -60,7 +61,7 @@ def _pieces(contents: Contents, from_lowest: set[str]) -> Iterator[tuple[str, _P
                 yield key, _Piece(v, whole(v.shape), everything)
         elif all(v.slice_shape):
             replicas, alike = v.slice.replicas, key not in from_lowest
-            if len(replicas) > 1 and alike and v.data.nbytes >= _LEAST_CUT_BYTES:
+            if len(replicas) > 1 and alike and v.slice.values("save").nbytes >= _LEAST_CUT_BYTES:
                 share = v.slice.placement.shares().box(rank)
                 for _, local, _ in overlaps(v.slices, [(None, share)]):  # none, if the share is empty
                     yield key, _Piece(v, share, local)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from shardparam.base.errors import CheckpointError
+from shardparam.base.errors import CheckpointError, WrongTypeError
 from shardparam.checkpoint.contents import Contents
 from shardparam.checkpoint.disk import swap
 from shardparam.checkpoint.disk.lock import locked
@@ -67,4 +67,9 @@ def _manifest_without_files(contents: Contents, encoded_extra: Any) -> manifest.
         raise CheckpointError(f"the parameter name {min(taken)!r} is that of a layerwise copy; rename it")
     state = [name for key in contents.state for name in copies.get(key, [key])]
     adapters = [record for link in contents.members.links for record in link.names.adapters()]
-    return manifest.Manifest(ranks, {}, state, layerwise, encoded_extra, tagged_json.has_tags(encoded_extra), adapters)
+    try:
+        settings = [tagged_json.encode(groups, "the optimizer's param_groups") for groups in contents.settings]
+    except WrongTypeError as error:
+        raise CheckpointError(str(error)) from None
+    is_tagged = tagged_json.has_tags(encoded_extra)
+    return manifest.Manifest(ranks, {}, state, layerwise, encoded_extra, is_tagged, adapters, settings)

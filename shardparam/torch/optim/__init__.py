@@ -1,0 +1,1 @@
+"""PyTorch's optimizers with sharded state, and a step's backward passes."""

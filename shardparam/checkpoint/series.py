@@ -163,7 +163,8 @@ class Checkpoints:
         for name in os.listdir(self.root):
             if _step_of_hidden(name, "lock") is not None:
                 os.unlink(self.root / name)
-        if self.keep and sum(other <= step for other in self._steps()) > self.keep:
+        earlier = [other for other in self._steps() if other <= step]
+        if self.keep and not all(os.path.islink(self._path(other)) for other in earlier[self.keep :]):
             self._keep_newest(step, self._is_sound)  # this job has not written those that stay, so it reads them
 
     def _keep_newest(self, last: int, is_sound: Callable[[int], bool]) -> None:

@@ -8,6 +8,7 @@ which adapters are active. So a save stores *records*, which are JSON data of th
 - `{"tie": names}`, for a tied weight, which is stored once but may be adapted differently under each name
 """
 
+import contextlib
 import re
 import sys
 from collections.abc import Iterable
@@ -44,13 +45,14 @@ def describe(modules: Iterable[tuple[str, Any]], ties: Iterable[list[str]]) -> l
         return []
     records: list[Record] = []
     for path, module in modules:
-        if isinstance(module, utilities.ModulesToSaveWrapper):
-            active = [name for name in _active_adapters(module) if name in module.modules_to_save]
-            records.append({"copy": path, "adapter": active[0] if active else None})
-        elif isinstance(module, lora.Linear | lora.Embedding) and (scales := _scales(module)) is not None:
-            is_embedding = isinstance(module, lora.Embedding)
-            is_transposed = is_embedding or bool(module.fan_in_fan_out)
-            records.append({"lora": path, "scales": scales, "embedding": is_embedding, "transposed": is_transposed})
+        with contextlib.suppress(AttributeError):  # a version of peft that we do not know must not cost a save
+            if isinstance(module, utilities.ModulesToSaveWrapper):
+                active = [name for name in _active_adapters(module) if name in module.modules_to_save]
+                records.append({"copy": path, "adapter": active[0] if active else None})
+            elif isinstance(module, lora.Linear | lora.Embedding) and (scales := _scales(module)) is not None:
+                is_embedding = isinstance(module, lora.Embedding)
+                is_transposed = is_embedding or bool(module.fan_in_fan_out)
+                records.append({"lora": path, "scales": scales, "embedding": is_embedding, "transposed": is_transposed})
     return records + [{"tie": names} for names in ties if any(map(is_adapted, names))]
 
 

@@ -32,10 +32,10 @@ def quantization_of(config: Config) -> dict[str, Any]:
 def block_sizes(quantization: dict[str, Any]) -> list[tuple[int, ...]]:
     """The shapes of the blocks of weights that share a scale, as transformers and compressed-tensors give them."""
     found = [quantization.get("weight_block_size")]
-    groups = quantization.get("config_groups")
-    for group in groups.values() if isinstance(groups, dict) else []:
-        if isinstance(group, dict) and isinstance(weights := group.get("weights"), dict):
-            found += [weights.get("block_structure"), [weights.get("group_size")]]
+    if isinstance(groups := quantization.get("config_groups"), dict):
+        for group in groups.values():
+            if isinstance(group, dict) and isinstance(weights := group.get("weights"), dict):
+                found += [weights.get("block_structure"), [weights.get("group_size")]]
     return [tuple(sizes) for sizes in found if isinstance(sizes, list) and sizes and all(map(_is_size, sizes))]
 
 

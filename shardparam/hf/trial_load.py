@@ -5,7 +5,7 @@ Its own code thus renames, fuses and ties them. This file has all the private na
 
 import contextlib
 import copy
-import importlib
+import importlib.util
 import warnings
 from collections.abc import Iterator
 from operator import methodcaller
@@ -56,11 +56,15 @@ def trials(folder: str, shapes: dict[str, Shape], untie: bool = False) -> Iterat
 
 
 def _classes(transformers: Any, config: Any) -> list[type]:
-    source = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
-    names = [name for name in source.__all__ if not name.endswith("PreTrainedModel")]
-    declared = [name for name in config.architectures or [] if hasattr(transformers, name)]
-    classes = [getattr(transformers, name, None) for name in dict.fromkeys(declared + names)]
-    return [kind for kind in classes if kind and getattr(kind, "config_class", None) is type(config)]
+    """The model classes for a configuration. A family that has none of its own borrows another's."""
+    source_name = type(config).__module__.replace(".configuration_", ".modeling_")
+    config_class = type(config)
+    if importlib.util.find_spec(source_name) is None:
+        base = transformers.MODEL_MAPPING[config_class]
+        source_name, config_class = base.__module__, base.config_class
+    names = [name for name in importlib.import_module(source_name).__all__ if not name.endswith("PreTrainedModel")]
+    classes = [getattr(transformers, name, None) for name in dict.fromkeys([*(config.architectures or []), *names])]
+    return [kind for kind in classes if kind and getattr(kind, "config_class", None) is config_class]
 
 
 def _load(kind: type, config: Any, shapes: dict[str, Shape]) -> Trial:

@@ -176,7 +176,7 @@ class _Progress:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._sizes: dict[str, int] | None = None
-        self._next_look = 0.0
+        self._next_look = time.monotonic() + report_seconds()  # most saves end before, and cost no look
         self._has_stalled = False
 
     def has_stalled(self) -> bool:

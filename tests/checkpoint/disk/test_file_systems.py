@@ -62,7 +62,7 @@ def test_a_write_protected_leftover_is_cleared(home):
 def test_what_cannot_be_read_says_why(closed, home):
     save(home / "a" / "c")
     (home / closed).chmod(0)
-    for look in [loaded] + [sp.checkpoint_exists] * ("." not in closed):
+    for look in [loaded] if "." in closed else [loaded, sp.checkpoint_exists]:
         with pytest.raises(sp.CheckpointError, match="Permission denied"):
             look(home / "a" / "c")
 

@@ -13,7 +13,7 @@ from shardparam.comm.lanes import Lane, Span, Work
 from shardparam.comm.plan import message_bytes
 from shardparam.comm.rounds import count_slots, run_rounds
 from shardparam.comm.route import Hop
-from shardparam.layout.boxes import chunks, part, piece_of
+from shardparam.layout.boxes import chunks, piece_of, view_of
 from shardparam.layout.placement import piece_edges
 
 Views = Iterable[tuple[int, np.ndarray]]  # each with the rank of the group at its other end
@@ -22,7 +22,7 @@ Views = Iterable[tuple[int, np.ndarray]]  # each with the rank of the group at i
 def _chunked(views: list[np.ndarray], limit: int) -> Iterator[np.ndarray]:
     for view in views:
         if view.nbytes > limit:
-            yield from (part(view, box) for box in chunks(view.shape, limit // view.itemsize))
+            yield from (view_of(view, box) for box in chunks(view.shape, limit // view.itemsize))
         elif view.size:
             yield view
 

@@ -13,7 +13,7 @@ from shardparam.base.casts import check_values
 from shardparam.base.dtypes import FLOATS, as_array, as_global_array
 from shardparam.base.errors import WrongTypeError, check_integer
 from shardparam.init.streams import mix
-from shardparam.layout.boxes import Box, Shape, part, shape_of
+from shardparam.layout.boxes import Box, Shape, shape_of, view_of
 
 
 class Site(NamedTuple):
@@ -173,4 +173,4 @@ class FromArray(Initializer):
         check_values(self.array, dtype, "the dtype")
 
     def make(self, site: Site, box: Box) -> np.ndarray:
-        return allocation.copied(part(self.array, box), site.dtype)
+        return allocation.copied(view_of(self.array, box), site.dtype)

@@ -73,7 +73,7 @@ def overlaps(box: Box, pieces: Iterable[tuple[Label, Box]]) -> Iterator[tuple[La
                 yield label, tuple(in_box), tuple(in_piece)
 
 
-def part(array: Any, box: Box) -> Any:
+def view_of(array: Any, box: Box) -> Any:
     """A view of `box`; plain indexing would turn a scalar's view into a copy."""
     return (array[None] if box and not array.ndim else array)[(*box, ...)]
 

@@ -16,7 +16,7 @@ from shardparam.comm.plan import Plan, broadcast_edges
 from shardparam.comm.views import move
 from shardparam.init.initializer import FromArray, Initializer
 from shardparam.init.streams import Stream
-from shardparam.layout.boxes import part
+from shardparam.layout.boxes import view_of
 from shardparam.parameters.members import Members
 from shardparam.slices.interim import Use
 from shardparam.slices.link import note_written
@@ -135,7 +135,7 @@ def _scatter(members: Members, slices: list[Slice]) -> None:
         placement = slice.placement
         if rank == 0 and slice.recipe and isinstance(slice.recipe.init, FromArray):
             array = slice.recipe.init.array.astype(slice.dtype, copy=False)
-            sends += [(peer, part(array, placement.box(peer))) for peer in placement.sources(0)]
+            sends += [(peer, view_of(array, placement.box(peer))) for peer in placement.sources(0)]
         if slice.array is None:
             slice.adopt(allocation.zeros(slice.shape, slice.dtype))
         if rank in placement.sources(0):

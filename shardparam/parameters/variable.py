@@ -15,7 +15,7 @@ from shardparam.gradients.sparse import SelectedRows
 from shardparam.init.initializer import Initializer
 from shardparam.init.meta import MetaTensor, initializer
 from shardparam.init.streams import next_stream
-from shardparam.layout.boxes import Box, Shape, part
+from shardparam.layout.boxes import Box, Shape, view_of
 from shardparam.layout.layout import Layout
 from shardparam.layout.placement import Placement, declared
 from shardparam.parameters.names import check_name, check_prefix
@@ -229,7 +229,7 @@ class Variable:
                     f"use reshard to move it to {chosen}"
                 )
             new = self._moved_to(chosen)
-            slice.place(new, None if slice.array is None else part(slice.array, slice.box_under(new)).copy())
+            slice.place(new, None if slice.array is None else view_of(slice.array, slice.box_under(new)).copy())
         slice.materialize()
         return self
 
@@ -243,7 +243,7 @@ class Variable:
             return slice.make(placement, rank, box)
         if slice.shape != self.shape:
             raise ValueError(f"cannot preview {self.name!r}: only this rank's slice of its array is left; use gather")
-        return part(slice.values("preview"), box).copy()
+        return view_of(slice.values("preview"), box).copy()
 
     def gather(self) -> np.ndarray:
         """Collective over the world: the global array, on every rank. Layerwise copies are joined along dim 0."""

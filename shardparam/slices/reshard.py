@@ -6,7 +6,7 @@ import numpy as np
 
 from shardparam.base import allocation
 from shardparam.comm.views import move, spread
-from shardparam.layout.boxes import overlaps, part
+from shardparam.layout.boxes import overlaps, view_of
 from shardparam.layout.layout import Layout
 from shardparam.layout.placement import Placement
 from shardparam.slices.slice import Slice
@@ -22,8 +22,8 @@ def _move(slice: Slice, data: np.ndarray, new: Placement, out: np.ndarray) -> np
     receives = overlaps(new.box(rank), ((peer, old.box(peer)) for peer in old.sources(rank)))
     move(
         slice.world,
-        ((peer, part(data, box)) for peer, box, _ in sends),
-        ((peer, part(out, box)) for peer, box, _ in receives),
+        ((peer, view_of(data, box)) for peer, box, _ in sends),
+        ((peer, view_of(out, box)) for peer, box, _ in receives),
     )
     return out
 
@@ -44,7 +44,7 @@ def _copies_cross_hosts(grid: Layout, hosts: tuple[int, ...]) -> bool:
 def _from_shares(slice: Slice, data: np.ndarray, out: np.ndarray) -> np.ndarray:
     """Each element has one rank that spreads it, so that it crosses to each host once."""
     world, shares = slice.world, slice.placement.shares()
-    views = [[part(out, shares.box(rank))] for rank in range(world.size)]
+    views = [[view_of(out, shares.box(rank))] for rank in range(world.size)]
     first, last = slice.placement.share_edges(world.rank)[slice.replicas.index(world.rank) :][:2]
     spread(world, [data.reshape(-1)[first:last].reshape(views[world.rank][0].shape)], views)
     return out

@@ -13,7 +13,7 @@ from shardparam.comm.communicator import Communicator
 from shardparam.init.initializer import FromArray, Initializer, Seeded, Site
 from shardparam.init.meta import MetaTensor
 from shardparam.init.streams import Stream, mix, stream_key
-from shardparam.layout.boxes import Box, Shape, part, shape_of
+from shardparam.layout.boxes import Box, Shape, shape_of, view_of
 from shardparam.layout.layout import Layout, as_layout
 from shardparam.layout.placement import Placement, declared
 from shardparam.slices.interim import GATHERED, Interim, Use
@@ -338,10 +338,10 @@ class Slice:
             return
         check_values(given, self.dtype, repr(self.name))  # all of it, so that every rank raises
         if self.array is not None:
-            self.write(part(given, self.box))
+            self.write(view_of(given, self.box))
         elif self.placement.layout is None:
             self.recipe = None
-            self.place(self.placement, allocation.copied(part(given, self.box), self.dtype))
+            self.place(self.placement, allocation.copied(view_of(given, self.box), self.dtype))
             if self.link:
                 self.link.adopted(self)
         else:

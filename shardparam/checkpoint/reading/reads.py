@@ -16,7 +16,7 @@ from shardparam.checkpoint.format.safetensors_file import BLOCK_BYTES
 from shardparam.checkpoint.reading.checked_file import CheckedFile
 from shardparam.comm.group import Group
 from shardparam.hf.quantization import Scale
-from shardparam.layout.boxes import Box, chunks, overlaps, part, shape_of, shifted
+from shardparam.layout.boxes import Box, chunks, overlaps, shape_of, shifted, view_of
 
 _READ_BYTES = 4 << 20  # the most that one read spans
 _MOST_THREADS = 4
@@ -97,7 +97,7 @@ def plan_reads(pieces: list[Piece], box: Box, out: np.ndarray, conversion: Conve
         yield Read(file, range(start, start + out.size * conversion.source.itemsize), None, box, out, conversion)
         return
     for piece, place, region in overlaps(box, ((piece, piece.box) for piece in pieces)):
-        target, shape = part(out, place), shape_of(piece.box)
+        target, shape = view_of(out, place), shape_of(piece.box)
         if math.prod(shape) <= limit:
             yield _strided_read(piece, region, target, conversion)
             continue
@@ -105,7 +105,7 @@ def plan_reads(pieces: list[Piece], box: Box, out: np.ndarray, conversion: Conve
         for stretch in chunks(shape, limit):
             for _, in_region, in_stretch in overlaps(region, [(None, stretch)]):
                 smaller = Piece(piece.file, start, shifted(stretch, piece.box))
-                yield _strided_read(smaller, in_stretch, part(target, in_region), conversion)
+                yield _strided_read(smaller, in_stretch, view_of(target, in_region), conversion)
             start += math.prod(shape_of(stretch)) * conversion.source.itemsize
 
 

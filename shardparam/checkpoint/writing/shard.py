@@ -26,7 +26,7 @@ from shardparam.checkpoint.format.safetensors_file import (
 )
 from shardparam.checkpoint.reading.checked_file import CheckedFile, RecentBlocks
 from shardparam.checkpoint.writing.staging import reading_back
-from shardparam.layout.boxes import Box, overlaps, part, shape_of, whole
+from shardparam.layout.boxes import Box, overlaps, shape_of, view_of, whole
 from shardparam.parameters.variable import Variable
 
 _LEAST_CUT_BYTES = 4096  # smaller slices go whole, to each replica in turn
@@ -43,7 +43,7 @@ class _Piece(NamedTuple):
     def values(self) -> np.ndarray:
         v = self.variable
         values = v.slice.values("save") if v.is_init else v.preview(v.slice.world.rank)  # unused state stays lazy
-        return part(values, self.local)
+        return view_of(values, self.local)
 
 
 def _pieces(contents: Contents, from_lowest: set[str]) -> Iterator[tuple[str, _Piece]]:

@@ -9,7 +9,7 @@ from shardparam.base import allocation
 from shardparam.base.addresses import address
 from shardparam.base.dtypes import widened
 from shardparam.comm.views import move, spread
-from shardparam.layout.boxes import part
+from shardparam.layout.boxes import view_of
 from shardparam.optim.updaters import columns as c
 from shardparam.optim.updaters import kernels
 from shardparam.optim.updaters.updater import Update, Updater
@@ -71,8 +71,8 @@ class WholeTensors(Updater):
             if world.rank == holder:
                 gradient = allocation.empty(shares.shape, slice.dtype)
                 values = allocation.empty(placement.shape, slice.dtype) if sources else values
-                receives += [(rank, part(gradient, shares.box(rank))) for rank in range(world.size)]
-                receives += [(rank, part(values, placement.box(rank))) for rank in sources]
+                receives += [(rank, view_of(gradient, shares.box(rank))) for rank in range(world.size)]
+                receives += [(rank, view_of(values, placement.box(rank))) for rank in sources]
                 wholes[i] = values, gradient
         move(world, sends, receives)
         return wholes
@@ -85,7 +85,7 @@ class WholeTensors(Updater):
             slice, holder = self._state.slices[i], self._holder(i)
             if slice.placement.is_distributed:
                 takers = range(world.size) if i in wholes else ()
-                sends += [(rank, part(wholes[i][0], slice.placement.box(rank))) for rank in takers]
+                sends += [(rank, view_of(wholes[i][0], slice.placement.box(rank))) for rank in takers]
                 receives.append((holder, slice.values("update")))
             else:
                 replicated[holder].append(slice.values("update"))

@@ -29,6 +29,15 @@ def chunking(request, monkeypatch):
     return request.param
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """Locate a file's skip in that file. pytest-xdist reports only one of those that a shared helper has skipped."""
+    report = yield
+    if report.skipped:
+        report.longrepr = (str(collector.path), 1, report.longrepr[2])
+    return report
+
+
 def pytest_terminal_summary(terminalreporter):
     """Name the tests that were skipped for want of the `peers` extra."""
     skipped = {}

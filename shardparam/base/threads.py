@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from shardparam.base.environment import cores, has_user_set_threads
@@ -78,18 +78,16 @@ class _OneThread:
                 self._torch_threads = None
 
 
-_ONE_THREAD = _OneThread()
+_ONE_THREAD, _UNCHANGED = _OneThread(), contextlib.nullcontext()
 
 
-@contextlib.contextmanager
-def reproducible(is_wanted: bool = True) -> Iterator[None]:
-    """Inside it, matrix products and reductions round alike on any number of ranks.
+def reproducible(is_wanted: bool = True) -> contextlib.AbstractContextManager[None]:
+    """A context in which matrix products and reductions round alike on any number of ranks.
 
     They round by the number of threads, which by default is a rank's share of the cores. So BLAS and PyTorch get one
     thread, unless the user has set the count.
     """
-    with _ONE_THREAD if is_wanted and not has_user_set_threads() else contextlib.nullcontext():
-        yield
+    return _ONE_THREAD if is_wanted and not has_user_set_threads() else _UNCHANGED
 
 
 @functools.cache

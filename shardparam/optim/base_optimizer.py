@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
+from shardparam.base import threads
 from shardparam.base.errors import WrongTypeError, check_flag
 from shardparam.comm.communicator import Communicator
 from shardparam.gradients.accumulation.accumulator import Accumulator
@@ -126,7 +127,8 @@ class BaseOptimizer:
                 if plan.norms.are_needed:
                     factors, norm = plan.norms.factors(*step.norm(is_exact))
                     step.scale(factors)
-                step.apply()
+                with threads.reproducible(is_exact):  # a rule may multiply matrices, as Muon does
+                    step.apply()
             self.grad_norm = norm
             for gradient in self._gradients:
                 gradient.clear()

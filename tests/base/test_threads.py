@@ -50,6 +50,25 @@ def test_an_exact_loop_has_one_thread_unless_the_user_has_set_more(variables, ex
         assert blas_threads() == {2}
 
 
+def test_the_rule_has_one_thread_after_an_exact_loop(no_count):
+    seen = []
+
+    class Counting(sp.optim.Rule):
+        name = "counting"
+
+        def update(self, data, grad, state, rate, step):
+            seen.append(blas_threads())
+
+    w = sp.Parameter(np.zeros(3), "w")
+    opt = sp.optim.Optimizer([w], Counting(), 0.1)
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        for exact, expected in (False, {2}), (True, {1}):
+            for _ in opt.accumulate([0], exact=exact):
+                w.grad = np.ones(3)
+            opt.step()
+            assert seen[-1] == expected
+
+
 def test_each_simulated_rank_gets_its_pytorch_threads_back(no_count):
     torch = pytest.importorskip("torch")
     before = torch.get_num_threads()

@@ -5,18 +5,9 @@ import functools
 import torch
 import torch.distributed as dist
 from cases_hosts import TRANSFORMER
-from cases_training import their_step, transformer
+from cases_training import process_groups, their_step, transformer
 from timing import COMM, TORCH, case
 from torch.distributed.fsdp import fully_shard
-
-from shardparam.torch.distributed import backend
-
-
-@functools.cache
-def groups():
-    """Gloo is the job's default back end."""
-    backend.register()
-    return {"ours": dist.new_group(backend="shardparam"), "Gloo": dist.group.WORLD}
 
 
 def collective(name, size, dtype="float32"):
@@ -29,13 +20,17 @@ def collective(name, size, dtype="float32"):
         "reduce_scatter_single": (piece, x),
         "all_to_all_single": (out, x),
     }[name]
-    return {who: functools.partial(getattr(dist, name), *arguments, group=group) for who, group in groups().items()}
+    return {
+        who: functools.partial(getattr(dist, name), *arguments, group=group) for who, group in process_groups().items()
+    }
 
 
 def round_trip(size):
     x, peer = torch.zeros(size), 1 - COMM.rank
     calls = (dist.recv, dist.send) if COMM.rank else (dist.send, dist.recv)
-    return {who: lambda group=group: [call(x, peer, group) for call in calls] for who, group in groups().items()}
+    return {
+        who: lambda group=group: [call(x, peer, group) for call in calls] for who, group in process_groups().items()
+    }
 
 
 def ddp(tokens, megabytes):
@@ -44,7 +39,7 @@ def ddp(tokens, megabytes):
         options = {"gradient_as_bucket_view": True, "static_graph": True, "bucket_cap_mb": megabytes}
         return their_step(torch.nn.parallel.DistributedDataParallel(model, process_group=group, **options), x)
 
-    return {who: step(group) for who, group in groups().items()}
+    return {who: step(group) for who, group in process_groups().items()}
 
 
 def fsdp(tokens):
@@ -54,7 +49,7 @@ def fsdp(tokens):
             fully_shard(module, mesh=devices)
         return their_step(model, x)
 
-    return {who: step(who, group) for who, group in groups().items()}
+    return {who: step(who, group) for who, group in process_groups().items()}
 
 
 case("`dist.all_reduce`, 64 MiB", "targets", {"Gloo": 2}, collective, "all_reduce", 16 << 20)

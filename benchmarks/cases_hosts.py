@@ -28,7 +28,15 @@ for _rate in (1, 2.5):
         )
     _suite, _where, _has_target = f"link-{_rate}-1", f"512 tokens, {_rate} Gbit/s", _rate == 1
     case(
-        f"replicated transformer, {_where}",
+        f"replicated transformer, in a DDP script's loop, {_where}",
+        _suite,
+        {"DDP": 1, "DDP, 5 MB buckets": 1} if _has_target else {},
+        cases_training.whole_loop,
+        512,
+        size=TRANSFORMER,
+    )
+    case(
+        f"the same with `accumulate` and no clip, {_where}",
         _suite,
         {"DDP": 1, "DDP, 5 MB buckets": 1} if _has_target else {},
         cases_training.whole_step,

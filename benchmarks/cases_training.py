@@ -1,15 +1,18 @@
 """Whole training steps, beside FSDP2 and DDP."""
 
 import copy
+import functools
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from cases_steps import Buckets
-from timing import COMM, case, declare
+from timing import COMM, Loop, case, declare
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
 
 import shardparam as sp
+from shardparam.torch.distributed import backend
 
 
 def fully_sharded(layers=8, width=2048, batch=32):
@@ -66,15 +69,73 @@ def their_step(model, x):
     return lambda: (optimizer.zero_grad(), model(x).square().mean().backward(), optimizer.step())
 
 
-def whole_step(tokens=128):
+@functools.cache
+def process_groups():
+    """Gloo is the job's default back end."""
+    backend.register()
+    return {"ours": dist.new_group(backend="shardparam"), "Gloo": dist.group.WORLD}
+
+
+def users_loop(model, x, group, take_over=lambda optimizer: optimizer, **options):
+    """A step of an ordinary DDP script: parameter groups, a clip that bites, a scheduler, and a logged loss."""
+    weights = list(model.parameters())
+    groups = [
+        {"params": [w for w in weights if w.ndim > 1]},
+        {"params": [w for w in weights if w.ndim < 2], "weight_decay": 0},
+    ]
+    optimizer = take_over(torch.optim.AdamW(groups, **options))
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-4, total_steps=5000)
+
+    def step():
+        loss = (model(x) - x.flip(1)).square().mean()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        dist.all_reduce(loss.detach(), group=group)
+        assert norm > 1e-3
+
+    return Loop(step)
+
+
+def our_loop(model, x, **options):
+    sp.from_torch(model, **options)
+    return users_loop(model, x, process_groups()["ours"], sp.torch.shard_optimizer)
+
+
+def their_loop(model, x):
+    return users_loop(model, x, process_groups()["Gloo"], fused=True)
+
+
+def in_ddp(tokens, megabytes):
     """DDP's default buckets are 25 MB, and on a slow link smaller ones leave sooner."""
+    model, x = transformer(tokens)
+    options = {"gradient_as_bucket_view": True, "static_graph": True, "bucket_cap_mb": megabytes}
+    return torch.nn.parallel.DistributedDataParallel(model, **options), x
 
-    def ddp(megabytes):
-        model, x = transformer(tokens)
-        options = {"gradient_as_bucket_view": True, "static_graph": True, "bucket_cap_mb": megabytes}
-        return their_step(torch.nn.parallel.DistributedDataParallel(model, **options), x)
 
-    return {"ours": our_step(*transformer(tokens)), "DDP": ddp(25), "DDP, 5 MB buckets": ddp(5)}
+def whole_loop(tokens=128):
+    return {
+        "ours": our_loop(*transformer(tokens)),
+        "DDP": their_loop(*in_ddp(tokens, 25)),
+        "DDP, 5 MB buckets": their_loop(*in_ddp(tokens, 5)),
+    }
+
+
+def with_pytorchs_optimizer(tokens=128):
+    model, x = transformer(tokens)
+    sp.from_torch(model)
+    ours = users_loop(model, x, process_groups()["ours"], fused=True)
+    return {"ours": ours, "DDP, 5 MB buckets": their_loop(*in_ddp(tokens, 5))}
+
+
+def whole_step(tokens=128):
+    return {
+        "ours": Loop(our_step(*transformer(tokens))),
+        "DDP": Loop(their_step(*in_ddp(tokens, 25))),
+        "DDP, 5 MB buckets": Loop(their_step(*in_ddp(tokens, 5))),
+    }
 
 
 def after_backward():
@@ -90,5 +151,7 @@ def after_backward():
 
 
 case("fully sharded step, 8 layers of 2048", "targets", {"FSDP2": 2}, fully_sharded)
-case("PyTorch transformer (19 M), whole step", "targets", {"DDP": 1}, whole_step)
-case("PyTorch transformer (19 M), after backward", "targets", {"Gloo + fused": 2}, after_backward)
+case("the transformer, in a DDP script's loop", "targets", {"DDP": 1, "DDP, 5 MB buckets": 1}, whole_loop)
+case("the same, with `torch.optim` left in", "targets", {}, with_pytorchs_optimizer)
+case("the transformer, with `accumulate` and no clip", "targets", {"DDP": 1}, whole_step)
+case("the transformer, after backward", "targets", {"Gloo + fused": 2}, after_backward)

@@ -46,6 +46,15 @@ def over_limited_links(pattern):
     return rows
 
 
+def over_one_gigabit(pattern):
+    """The cases of `links` that time a user's own loop. Without root there are no test hosts."""
+    if os.geteuid():
+        print("  skipped: the test hosts need root")
+        return []
+    with hosts.two_hosts(1) as pair:
+        return job(pair.launch_command(1), "link-1-1", pattern or "DDP script|our back end")
+
+
 def on_open_mpi(pattern):
     venv = HERE.parent / ".venv-openmpi"
     mpi = installation.Installation("Open MPI", "", "", str(venv / "bin" / "mpiexec"))
@@ -62,6 +71,7 @@ SECTIONS = {
     "threads": lambda pattern: job(local(1), "threads", pattern, threads=2),
     "startup": processes.startup,
     "memory": processes.memory,
+    "gigabit": over_one_gigabit,
     "sweep": lambda pattern: job(local(2), "sweep", pattern),
     "ranks": lambda pattern: [row for n in (1, 2, 3, 4) for row in job(local(n), "ranks", pattern, label=f", -n {n}")],
     "openmpi": on_open_mpi,
@@ -76,13 +86,14 @@ SECTIONS = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)} or all (default: the first four)")
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)} or all (default: the first five)")
     parser.add_argument("--only", default="", metavar="PATTERN", help="the cases whose names match")
     parser.add_argument("--write-docs", action="store_true", help="put the results in docs/performance.md")
     args = parser.parse_args()
     compileall.compile_dir(HERE.parent / "shardparam", quiet=1)  # as installing does, and did for the peers
     results = {}
-    for name in SECTIONS if args.sections == ["all"] else args.sections or list(SECTIONS)[:4]:
+    everything = [name for name in SECTIONS if name != "gigabit"]  # which `links` includes
+    for name in everything if args.sections == ["all"] else args.sections or list(SECTIONS)[:5]:
         print(name, flush=True)
         results[name] = SECTIONS[name](args.only)
     if args.write_docs:

@@ -42,7 +42,28 @@ def filled(shape, dtype="float32"):
     return np.full(shape, 0.001 * (1 + COMM.rank), dtype)
 
 
+class Loop(NamedTuple):
+    """A training step that is timed back to back, since it may leave traffic for the next to hide."""
+
+    step: Callable[[], Any]
+    timed_steps: int = 3  # after one that is not timed
+
+
+def _time_loop(loop):
+    COMM.Barrier()
+    loop.step()
+    start = time.perf_counter()
+    for _ in range(loop.timed_steps):
+        loop.step()
+    seconds = (time.perf_counter() - start) / loop.timed_steps
+    for job in [job for lane in sp.world().transport.lanes for job in list(lane.jobs)]:
+        job.wait()
+    return COMM.allreduce(seconds, MPI.MAX)
+
+
 def _once(contender, repeats):
+    if isinstance(contender, Loop):
+        return _time_loop(contender)
     prepare, function = contender if isinstance(contender, tuple) else (None, contender)
     total = 0.0
     if torch.get_num_threads() > 1:
@@ -63,10 +84,14 @@ def measure(contenders):
     """Each contender's median seconds, on its slowest rank."""
     warm = {name: [_once(contender, 1) for _ in range(2)][-1] for name, contender in contenders.items()}
     times = {name: [] for name in contenders}
-    for _ in range(3 if sum(warm.values()) > 2 else 9):
+    for _ in range(3 if sum(warm.values()) > 2 else 5 if _has_loops(contenders) else 9):
         for name, contender in contenders.items():
             times[name].append(_once(contender, max(1, min(200, int(0.02 / warm[name])))))
     return {name: statistics.median(found) for name, found in times.items()}
+
+
+def _has_loops(contenders):
+    return any(isinstance(contender, Loop) for contender in contenders.values())
 
 
 def count_bytes(contenders, size):
@@ -76,5 +101,6 @@ def count_bytes(contenders, size):
         COMM.Barrier()
         before = hosts.bytes_sent_by_this_host()
         _once(contender, 1)
-        found[name] = (hosts.bytes_sent_by_this_host() - before) / size
+        runs = 1 + contender.timed_steps if isinstance(contender, Loop) else 1
+        found[name] = (hosts.bytes_sent_by_this_host() - before) / size / runs
     return found

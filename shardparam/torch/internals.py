@@ -38,7 +38,11 @@ def registries(module: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, A
 
 def tensors_sharing_memory(tensor: Any) -> int:
     """A count that grows with each tensor in the same storage, and with each owner of this one outside Python."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) + tensor._use_count()  # noqa: SLF001
+    with torch.inference_mode(False), torch.enable_grad():
+        # A graph that is still alive owns it through this node, so one is counted whether or not there is a graph.
+        node = torch.autograd.graph.get_gradient_edge(tensor).node if tensor.requires_grad else None
+    owners = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) + tensor._use_count()  # noqa: SLF001
+    return owners - (node is not None)
 
 
 def is_being_traced() -> bool:

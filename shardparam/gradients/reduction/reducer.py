@@ -27,8 +27,8 @@ from shardparam.slices import comparison
 from shardparam.slices.slice import Slice
 
 _KEPT_SCHEDULES = 4
-# For buckets that travel while the program computes. One cannot be used in part, and each idles the link for a moment.
-OVERLAPPED_BYTES = 4 << 20
+# For buckets that travel while the program computes. None can be used before all of it has arrived.
+_OVERLAPPED_BYTES, _OVERLAPPED_BYTES_PER_RANK = 1 << 20, 256 << 10
 
 
 class Reducer:
@@ -179,7 +179,7 @@ class Reducer:
             filling.setdefault(key, []).append(i)
             if (key.is_early or not key.is_pending) and self.group.overlaps:
                 sizes[key] += math.prod(self.slices[i].placement.largest_slice) * key.dtype.itemsize
-                if sizes[key] >= OVERLAPPED_BYTES:
+                if sizes[key] >= max(_OVERLAPPED_BYTES, _OVERLAPPED_BYTES_PER_RANK * len(key.weighing.ranks)):
                     full.append((key, filling.pop(key)))
                     del sizes[key]
         return [self._bucket(key, indices) for key, indices in [*full, *filling.items()]]

@@ -25,7 +25,7 @@ fi
 
 # torchrun's variables, as `shardparam run` sets them. Rank 0 runs on the node of this script.
 export MASTER_ADDR=${MASTER_ADDR:-$(hostname)}
-export MASTER_PORT=${MASTER_PORT:-$("$python" -c 'from shardparam.cli import rendezvous; print(rendezvous.free_port())')}
+export MASTER_PORT=${MASTER_PORT:-$("$python" -c 'from shardparam.cli.rendezvous import *; print(free_port())')}
 as_rank='IFS=, read -ra here <<<"$SLURM_GTIDS"
 place="RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_STEP_NUM_TASKS LOCAL_RANK=$SLURM_LOCALID LOCAL_WORLD_SIZE=${#here[@]}"
 export $place SHARDPARAM_CHOSEN="${SHARDPARAM_CHOSEN:-} $place MASTER_ADDR=$MASTER_ADDR MASTER_PORT=$MASTER_PORT"

@@ -62,15 +62,16 @@ def test_a_sharded_module_without_those_calls(tmp_path):
     jobs.passes(jobs.launch("run", 2, jobs.script(tmp_path, SHARDED), "lazy"), env=python_without(names, tmp_path))
 
 
-def test_only_lazy_needs_the_newest_pytorch(tmp_path):
+def test_a_module_trains_on_a_pytorch_that_is_too_old_for_lazy(tmp_path):
     pytest.importorskip("torch")
     older = """
     import torch
-    del torch.overrides.redispatch_function
-    torch.__version__ = "2.9.1+cpu"
+    del torch.overrides.redispatch_function, torch._C._storage_Use_Count
+    torch.__version__ = "2.7.1+cpu"
+    sp.from_torch(torch.nn.Linear(2, 2))
     """
     outcome = jobs.run([sys.executable, jobs.script(tmp_path, older + SHARDED + "    sp.torch.lazy().__enter__()")])
-    assert "ImportError: sp.torch.lazy() needs torch 2.13 or newer, but this is torch 2.9.1+cpu" in outcome.err
+    assert "ImportError: sp.torch.lazy() needs torch 2.13 or newer, but this is torch 2.7.1+cpu" in outcome.err
 
 
 @pytest.mark.parametrize(("name", "found", "needed"), [("torch", "1.13.1", "2.5"), ("jax", "0.4.38", "0.7")])

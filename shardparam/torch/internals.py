@@ -14,6 +14,7 @@ at_end_of_backward = attrgetter("autograd.Variable._execution_engine.queue_callb
 ignoring_subclasses = attrgetter("_C.DisableTorchFunctionSubclass")(torch)
 tree_leaves, tree_map = attrgetter("tree_leaves", "tree_map")(attrgetter("utils._pytree")(torch))
 _SETS_MANY_VERSIONS = is_at_least("torch", "2.7")
+_storage_uses = getattr(attrgetter("_C")(torch), "_storage_Use_Count", None)
 _backward_number = attrgetter("_C._current_graph_task_id")(torch)
 
 
@@ -37,11 +38,16 @@ def registries(module: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, A
 
 
 def tensors_sharing_memory(tensor: Any) -> int:
-    """A count that grows with each tensor in the same storage, and with each owner of this one outside Python."""
+    """A count that grows with each tensor in the same storage, and with each owner of this one outside Python.
+
+    It is 0 where PyTorch is too old to tell.
+    """
+    if _storage_uses is None:
+        return 0
     with torch.inference_mode(False), torch.enable_grad():
         # A graph that is still alive owns it through this node, so one is counted whether or not there is a graph.
         node = torch.autograd.graph.get_gradient_edge(tensor).node if tensor.requires_grad else None
-    owners = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) + tensor._use_count()  # noqa: SLF001
+    owners = _storage_uses(tensor.untyped_storage()._cdata) + tensor._use_count()  # noqa: SLF001
     return owners - (node is not None)
 
 

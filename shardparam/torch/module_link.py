@@ -47,7 +47,7 @@ class Tie:
 
     def is_sole_owner(self) -> bool:
         with ignoring_subclasses():
-            return tensors_sharing_memory(self.tensor) == self._expected_owners
+            return 0 < tensors_sharing_memory(self.tensor) == self._expected_owners
 
 
 @functools.cache

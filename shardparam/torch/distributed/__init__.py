@@ -1,8 +1,6 @@
 """shardparam as a back end of `torch.distributed`."""
 
-import torch
-
-_OLDEST_TORCH = (2, 13)  # which lets a back end make its own subgroups
+from shardparam.base import versions
 
 
 def init_process_group() -> None:
@@ -10,8 +8,7 @@ def init_process_group() -> None:
 
     It needs no address or port. On real ranks it sets RANK, WORLD_SIZE, LOCAL_RANK and LOCAL_WORLD_SIZE.
     """
-    if torch.__version__ < _OLDEST_TORCH:
-        raise RuntimeError(f"sp.torch.init_process_group() needs PyTorch 2.13 or newer, not {torch.__version__}")
+    versions.require("torch", "2.13", "sp.torch.init_process_group()")  # which lets a back end make its own subgroups
     from shardparam.torch.distributed import backend  # only now, since the rest of sp.torch needs none of it
 
     backend.start()

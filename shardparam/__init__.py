@@ -87,9 +87,16 @@ def __getattr__(name: str) -> object:
 
 
 def from_torch(
-    module: _Any, *, mesh: Mesh | None = None, shard: str | None = None, units: _Any = None, regather: bool = True,
-    tensor_parallel: str | None = None, plan: dict[str, str] | None = None, sync_buffers: bool = True,
-) -> ParameterTuple:  # fmt: skip
+    module: _Any,
+    *,
+    mesh: Mesh | None = None,
+    shard: str | None = None,
+    units: _Any = None,
+    regather: bool = True,
+    tensor_parallel: str | None = None,
+    plan: dict[str, str] | None = None,
+    sync_buffers: bool = True,
+) -> ParameterTuple:
     """A CPU module's `state_dict` as parameters, under the same names. A tied weight is one member.
 
     By default they lie in the module's own memory, and their gradients are the tensors'. With `shard` or

@@ -46,7 +46,7 @@ def test_code_blocks(page, how, tmp_path):
         elif language == "console":
             for command, expected in re.findall(r"^\$ shardparam (.*)\n((?:[^$].*\n)*)", code, re.M):
                 assert jobs.passes(jobs.cli(*shlex.split(command)), cwd=tmp_path) == expected
-        else:
+        elif language != "diff":  # test_examples.py applies that
             targets = re.findall(r"^([\w-]+):", (jobs.ROOT / "Makefile").read_text(), re.M)
             assert all(line.split()[:2] in [["make", target] for target in targets] for line in code.splitlines())
     if lacks_peers:

@@ -15,9 +15,18 @@ _ROOM = _LEVEL * 21  # the tree's levels, for a million ranks
 
 @Kernel
 def pack(
-    like: Any, first: int, last: int, tensors: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, at: np.ndarray,
-    owners: np.ndarray, box: int, stride: int, unpack: bool,
-) -> None:  # fmt: skip
+    like: Any,
+    first: int,
+    last: int,
+    tensors: np.ndarray,
+    offsets: np.ndarray,
+    sizes: np.ndarray,
+    at: np.ndarray,
+    owners: np.ndarray,
+    box: int,
+    stride: int,
+    unpack: bool,
+) -> None:
     """Copy the `owners`' segments between the tensors `at` and `box`, which has a row of `stride` bytes per owner."""
     for owner in owners:
         packed = box + owner * stride
@@ -39,9 +48,16 @@ def _push(total: Any, term: Any, weight: Any, count: int, is_added: bool) -> Non
 
 @inline
 def _add_block(
-    like: Any, stack: int, terms: np.ndarray, weights: np.ndarray, own: int, inbox: int, stride: int, skipped: int,
+    like: Any,
+    stack: int,
+    terms: np.ndarray,
+    weights: np.ndarray,
+    own: int,
+    inbox: int,
+    stride: int,
+    skipped: int,
     count: int,
-) -> None:  # fmt: skip
+) -> None:
     """Leave the sum of `count` elements at the bottom of the stack. In the inbox, so many are `skipped`."""
     level = -1
     for t in range(len(terms)):
@@ -62,9 +78,20 @@ def _add_block(
 
 @Kernel
 def add(
-    like: Any, first: int, last: int, counts: np.ndarray, own: np.ndarray, out: np.ndarray, earlier: np.ndarray,
-    inbox: int, stride: int, terms: np.ndarray, weights: np.ndarray, divisor: float, stays_wide: bool,
-) -> None:  # fmt: skip
+    like: Any,
+    first: int,
+    last: int,
+    counts: np.ndarray,
+    own: np.ndarray,
+    out: np.ndarray,
+    earlier: np.ndarray,
+    inbox: int,
+    stride: int,
+    terms: np.ndarray,
+    weights: np.ndarray,
+    divisor: float,
+    stays_wide: bool,
+) -> None:
     """Write `sum(weights[j] * term[j]) / divisor + earlier` for segments `first..last`, rounded once.
 
     `terms` is a table of a `route.Inward`. This rank's lies at `own`, and the others packed in their rows of `inbox`.

@@ -100,9 +100,12 @@ class Group:
         return self.over(self.transport, ranks)
 
     def agree(
-        self, call: str, value: Any = None, combine: Callable[[Any, Any], Any] | None = None,
+        self,
+        call: str,
+        value: Any = None,
+        combine: Callable[[Any, Any], Any] | None = None,
         details: Details | None = None,
-    ) -> Any:  # fmt: skip
+    ) -> Any:
         """Collective over the group: check that all make the same call, and fold their values in rank order.
 
         Each rank sends one note up a tree and gets one back. Without `combine`, the first rank's value is returned.
@@ -123,7 +126,7 @@ class Group:
         if conflict:
             reason = self._explain(conflict, details)
             if any(_FROM_THREAD in fingerprint[0] for _, fingerprint in conflict):
-                transport.failure = reason  # the threads' next calls could be paired wrongly, and look alike
+                transport.note_failure(reason)  # the threads' next calls could be paired wrongly, and look alike
             raise CollectiveError(reason)
         return value
 

@@ -118,8 +118,10 @@ def outward(hosts: Hosts, me: int, root: int | None) -> list[Hop]:
     for owner in range(size):
         relay = hosts.relay(host, owner)
         if me == root:
-            handing.sends.extend([(owner, owner, 0)] * (owner != me))
-            first.sends.extend([(relay, owner, 0)] * (relay not in (owner, me)))  # in the owner's place
+            if owner != me:
+                handing.sends.append((owner, owner, 0))
+            if relay not in (owner, me):
+                first.sends.append((relay, owner, 0))  # in the owner's place
         elif owner == me:
             handing.receives.extend([] if root is None else [(root, me, 0)])
         elif relay == me:
@@ -131,5 +133,5 @@ def outward(hosts: Hosts, me: int, root: int | None) -> list[Hop]:
             first.sends.extend((rank, me, 0) for rank in (*far, *neighbours))
         elif relay == me:
             second.sends.extend((rank, owner, 0) for rank in neighbours)
-    has_relays = 1 < len(hosts.members) < size
-    return [handing] * (root is not None) + [first] + [second] * has_relays
+    hops = [first, second] if 1 < len(hosts.members) < size else [first]  # only relays need a second
+    return hops if root is None else [handing, *hops]

@@ -174,6 +174,14 @@ class Transport(ABC):
         if self.failure:
             raise CollectiveError(f"cannot run {call} after an earlier failure: {self.failure}")
 
+    def note_failure(self, reason: str) -> None:
+        """Refuses further collectives on this rank, for a failure that every rank has seen."""
+        self.failure = reason
+
+    def disconnect(self) -> None:
+        """For a worker process, which has inherited it."""
+        self.refusal = _IN_A_WORKER.format(self.rank)
+
     def fail(self, reason: str) -> NoReturn:
         """Raise here and on the other ranks, and refuse further collectives."""
         self.failure = reason
@@ -197,7 +205,7 @@ _IN_A_WORKER = (
 
 def _disconnect() -> None:
     for transport in _CONNECTED:
-        transport.refusal = _IN_A_WORKER.format(transport.rank)
+        transport.disconnect()
 
 
 os.register_at_fork(after_in_child=_disconnect)
@@ -209,7 +217,7 @@ class Alone(Transport):
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         super().__init__(rank, size)
         if size > 1:
-            self.refusal = _IN_A_WORKER.format(rank)
+            self.disconnect()
 
     def _no_peers(self, *_: Any) -> NoReturn:
         raise AssertionError("it has no peers")

@@ -186,12 +186,13 @@ class Gradient:
             raise two_axes(self.slice)
         self._arriving = term, job
 
-    def take_mean(self, mean: Value, record: Record) -> None:
+    def take_mean(self, mean: Value | Buffer, record: Record) -> None:
         """Takes a loop's mean over its micro-batches as the own term or, if its record has an axis, the scattered."""
+        shown = mean.view if isinstance(mean, Buffer) else mean
         if record.axis is None:
-            self._own, self._record = mean, record
+            self._own, self._record = shown, record
         else:
-            self._scattered = Term(mean, record)
+            self._scattered = Term(shown, record)
 
     def take_reduced(self, reduced: Value | Buffer | None) -> None:
         """Becomes the result of a reduction."""

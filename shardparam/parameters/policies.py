@@ -11,6 +11,8 @@ from shardparam.base.errors import WrongTypeError, check_number
 
 @dataclass(frozen=True)
 class Regularizer:
+    """A penalty on a parameter's values, whose gradient is added to the loss's."""
+
     coeff: float = 0.0
 
     def __post_init__(self) -> None:
@@ -45,6 +47,8 @@ class ClipGradByValue:
 
 @dataclass(frozen=True)
 class NormClip:
+    """A clip that scales gradients down to a norm."""
+
     clip_norm: float
 
     def __post_init__(self) -> None:

@@ -6,12 +6,16 @@ from typing import NamedTuple
 
 
 class Use(enum.Flag):
+    """What an operation does with a variable's values."""
+
     READ = enum.auto()  # take the values for the parameter's own, as a clone or a checkpoint of the weights does
     UPDATE = enum.auto()  # go on from them, as a step does, or a checkpoint that holds an optimizer's state
     REPLACE = enum.auto()  # overwrite them whole
 
 
 class Interim(NamedTuple):
+    """A passing state of some values, with the uses that it allows."""
+
     situation: str
     allows: Use
     thread: int | None = None  # the only one that it allows anything

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from shardparam.base import ambient
 from shardparam.comm.lanes import Job
 from shardparam.torch.guards import Guard, find_guard
 from shardparam.torch.internals import registries
@@ -29,6 +30,7 @@ class Arrivals:
     def __init__(self) -> None:
         self._weights: dict[Job, list[Any]] = {}
         self._unhook: Any = None
+        self.home = ambient.current()
 
     def __bool__(self) -> bool:
         return bool(self._weights)
@@ -60,7 +62,8 @@ _WAITING: "weakref.WeakSet[Arrivals]" = weakref.WeakSet()
 def _before_fork() -> None:
     """A child gets the memory as it is, and could not wait."""
     for arrivals in list(_WAITING):
-        arrivals.wait_for_all()
+        if arrivals.home is ambient.current():
+            arrivals.wait_for_all()
 
 
 os.register_at_fork(before=_before_fork)

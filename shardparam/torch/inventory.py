@@ -12,12 +12,16 @@ from shardparam.torch.internals import ignoring_subclasses, registries
 
 
 class Kind(enum.Enum):
+    """What an entry of a `state_dict` is to its module."""
+
     WEIGHT = enum.auto()
     BUFFER = enum.auto()
     EXTRA = enum.auto()  # from `get_extra_state`
 
 
 class Entry(NamedTuple):
+    """One tensor of a `state_dict`."""
+
     names: list[str]  # a tied one has several
     kind: Kind
     tensor: Any

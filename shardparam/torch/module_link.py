@@ -220,7 +220,7 @@ class ModuleLink(Link):
         with ignoring_subclasses():
             torch.autograd.graph.increment_version(edited)
             for gradient in filter(None, map(gradient_of, edited)):
-                gradient.siblings.note_written(gradient)
+                gradient.note_weight_agrees()
         torch.clear_autocast_cache()  # which holds casts of the old values
 
     def expect_values(self, slices: list[Slice], job: Job) -> None:

@@ -1,5 +1,7 @@
 """Modules whose ranks lie on several hosts: overlapped traffic, and `exact=True`."""
 
+import copy
+
 import pytest
 from expect import finish_background, same_bits
 from torch_models import PLANS, assert_trains_as_one_process, batch_for, build, loss_of, torch
@@ -135,3 +137,68 @@ def test_a_program_that_always_spoils_the_early_sums_pays_for_few_and_a_schedule
         optimizer.params.scale_grads(0.5)
         optimizer.step()
     assert asked == list(range(50)) and sp.world().traffic().between_hosts - start < 1.06 * 50 * 256 * 1024
+
+
+def plain_loop(optimizer_name, passes, take=lambda model: None):
+    """With a clip that bites and a schedule. Returns the weights, and the bytes that left in the last backward."""
+    torch.manual_seed(0)
+    world, model = sp.world(), torch.nn.Sequential(*(torch.nn.Linear(512, 512, bias=False) for _ in range(3)))
+    sp.from_torch(model)
+    optimizer = getattr(torch.optim, optimizer_name)(model.parameters(), 0.01)
+    optimizer = optimizer if optimizer_name == "SGD" else sp.torch.shard_optimizer(optimizer)
+    scheduler, seen = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), []
+    for step in range(3):
+        finish_background()
+        start = world.traffic().between_hosts
+        for k in range(passes):
+            model(torch.full((512,), 1.0 + world.rank + step + k)).square().mean().backward()
+        finish_background()
+        early = world.traffic().between_hosts - start
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step(), scheduler.step(), optimizer.zero_grad()
+        seen.append(take(model))
+    return [weight.detach().clone() for weight in model.parameters()], early, seen
+
+
+@pytest.mark.ranks(2, ranks_per_host=1)
+@pytest.mark.parametrize("optimizer", ["AdamW", "RMSprop", "Adafactor", "SGD"])
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_plain_loop_overlaps_its_gradients_and_gives_the_bits_of_one_host(optimizer, passes):
+    weights, early, _ = plain_loop(optimizer, passes)
+    same_as(weights, sp.simulate(plain_loop, optimizer, passes, ranks=2)[0][0])
+    assert early == pytest.approx(3 << 19, rel=0.01)
+
+
+USES = {
+    "a function": lambda model: model[2].weight.sum().item(),
+    "numpy": lambda model: float(model[2].weight.detach().numpy().sum()),
+    "a copy": lambda model: copy.deepcopy(model)[2].weight.sum().item(),
+    "the state_dict": lambda model: model.state_dict()["2.weight"].sum().item(),
+    "a kept view": lambda model: vars(model).setdefault("view", model[2].weight.detach()).sum().item(),
+    "a kept array": lambda model: float(vars(model).setdefault("kept", sp.from_torch(model)[2].data).sum()),
+}
+
+
+@pytest.mark.ranks(2, ranks_per_host=1)
+@pytest.mark.parametrize("use", USES)
+def test_every_use_of_a_weight_waits_for_its_new_values(use):
+    assert plain_loop("AdamW", 1, USES[use])[2] == sp.simulate(plain_loop, "AdamW", 1, USES[use], ranks=2)[0][2]
+
+
+def test_a_step_returns_before_its_values_have_arrived():
+    def is_waiting(model):
+        return any(lane.jobs for lane in sp.world().transport.lanes)
+
+    by_rank = sp.simulate(plain_loop, "AdamW", 1, is_waiting, ranks=2, ranks_per_host=1)
+    assert all(map(any, zip(*(seen for *_, seen in by_rank))))
+
+
+@pytest.mark.ranks(2, ranks_per_host=1)
+def test_a_rank_without_samples_sends_nothing_early():
+    model, rank = torch.nn.Linear(1, 1, bias=False), sp.world().rank
+    torch.nn.init.zeros_(model.weight)
+    optimizer = sp.optim.SGD(sp.from_torch(model), 1.0)
+    for _ in range(3):
+        model(torch.tensor([[1.0], [float("nan")]][rank])).backward()
+        optimizer.step(weight=1 - rank)
+    assert model.weight.item() == -3

@@ -178,3 +178,22 @@ def test_a_gradient_that_was_taken_from_a_reduced_one_is_its_own(view):
     a.grad = np.full(2, 7)
     params[:1].all_reduce_grads()
     assert (a.grad.tolist(), getattr(b.grad, "values", b.grad).tolist()) == ([7, 7], [0.5, 0.5])
+
+
+@pytest.mark.ranks(2)
+def test_a_stage_of_another_model_changes_nothing():
+    sp.Variable(np.zeros(3), "elsewhere", layout=sp.Mesh(dp=-1).at(dp=0).layout(None))
+    p = zeros()
+    p.grad = 4.0 if sp.world().rank else None
+    sp.ParameterTuple([p]).all_reduce_grads()
+    assert p.grad == 2
+
+
+@pytest.mark.ranks(2)
+def test_a_clip_may_be_the_parameters_own_on_one_rank_and_the_optimizers_on_another():
+    clip, params = sp.ClipGradByGlobalNorm(1.0), [zeros(name=name) for name in "ab"]
+    params[0].gradient_clip = clip if sp.world().rank else None
+    optimizer = sp.optim.SGD(params, 1.0, grad_clip=clip)
+    params[0].grad, params[1].grad = 3.0, 4.0
+    optimizer.step()
+    close([p.data for p in params], [-0.6, -0.8])

@@ -87,9 +87,9 @@ class _Means:
         _dilute(mean, before.item() + samples, total)
         return mean.astype(term.dtype, copy=False)
 
-    def results(self, samples: float | None = None) -> dict[int, tuple[Value, float]]:
+    def results(self, samples: float | None = None) -> dict[int, tuple[Value | Buffer, float]]:
         """By slice, its mean and over how many samples: its own, or so many, counting zeros where it had no term."""
-        found: dict[int, tuple[Value, float]] = {}
+        found: dict[int, tuple[Value | Buffer, float]] = {}
         dense_samples = self._dense_samples.tolist()
         for i, pairs in self._sparse.items():
             terms, counts = zip(*pairs)
@@ -100,9 +100,9 @@ class _Means:
             rows, total = found.get(i) or (None, samples or dense_samples[i])
             slice, buffer = self._slices[i], self._buffers[i]
             _dilute(buffer.array, dense_samples[i], total)
-            if rows is not None:
+            if isinstance(rows, SelectedRows):
                 np.add(buffer.array, values.as_dense(slice, rows), out=buffer.array)
-            found[i] = buffer.view if slice.dtype.itemsize > 2 else buffer.array.astype(slice.dtype), total
+            found[i] = buffer if slice.dtype.itemsize > 2 else buffer.array.astype(slice.dtype), total
         return found
 
 

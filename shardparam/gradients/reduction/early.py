@@ -130,12 +130,15 @@ class EarlySums:
         self._order: list[int] = []
         self._buckets: list[Bucket] = []
         self._open: _Bet | None = None
+        self._stays_out = False  # of the open one
         self._settled: _Bet | None = None  # whose sums the present gradients may use
         self._rival: object = None  # another model's promise, which held the lane last time
         self._pause = self._pause_left = 0
         self.last_weight: float | None = None
 
-    def note_made(self, i: int, weight: float | None, term: Callable[[], np.ndarray | None], may_enter: bool) -> None:
+    def note_made(
+        self, i: int, weight: float | None, term: Callable[[], np.ndarray | None], may_enter: Callable[[], bool]
+    ) -> None:
         """In the backward pass: a gradient has been made or added to. `term` gives what the reduction would add.
 
         A rank `may_enter` a bet only if nothing refers to the last one's sums any more, which are overwritten.
@@ -145,9 +148,11 @@ class EarlySums:
             return
         self._counts[i] = self._counts.pop(i, 0) + 1
         bet = self._open
-        if not (bet and bet.awaits(i) and self._counts[i] >= self._last_counts[i] and (bet.has_entered or may_enter)):
+        if not (bet and bet.awaits(i) and self._counts[i] >= self._last_counts[i]) or self._stays_out:
             return
-        if (array := term()) is not None:
+        if not bet.has_entered and (weight == 0 or not may_enter()):  # without samples, a gradient may be NaN
+            self._stays_out = True
+        elif (array := term()) is not None:
             with self._world.operation:
                 if not bet.has_entered:
                     self._settled = None
@@ -187,7 +192,7 @@ class EarlySums:
                     bet.put(i, terms(i))
                 self._settled = bet
             self._lane.keep_promise()
-        self._open, self.last_weight = None, weight
+        self._open, self._stays_out, self.last_weight = None, False, weight
         self._counts, self._last_counts = Counter(), self._counts
         if self._lane.promised is self._rival:  # that model has had no reduction between two of ours
             self._lane.keep_promise()

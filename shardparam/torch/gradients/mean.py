@@ -57,7 +57,7 @@ def apply(edits: Edits, array: np.ndarray) -> np.ndarray:
     return array
 
 
-def edited(edits: Edits, value: Value) -> Value:
+def _edited(edits: Edits, value: Value) -> Value:
     """In new memory."""
     if isinstance(value, SelectedRows):
         merged = value.merged()
@@ -82,7 +82,7 @@ def as_tensor(slice: Slice, value: Value, is_ours: bool) -> Any:
         return torch.sparse_coo_tensor(rows, array, slice.shape, check_invariants=False)
 
 
-def power_sum(tensor: Any, order: float) -> float:
+def _power_sum(tensor: Any, order: float) -> float:
     """What the pieces of a tensor each contribute to its norm: added up, or for an infinite order compared."""
     if not tensor.numel():
         return math.inf if order == -math.inf else 0.0
@@ -100,7 +100,7 @@ class Mean:
 
     def __init__(self, slice: Slice, reduced: Value | Share, record: Record, own: Value | None = None) -> None:
         """With a share comes this rank's `own` gradient, which `params[name].grad` goes on showing."""
-        self._slice, self._values, self.record, self._own = slice, reduced, record, own
+        self.slice, self._values, self.record, self._own = slice, reduced, record, own
         self.edits: Edits = ()  # since the ranks last compared them
         self.digest = 0  # of those
         self._own_edits: Edits = ()  # earlier ones, which the own gradient gets only if someone looks
@@ -116,6 +116,14 @@ class Mean:
     def is_sparse(self) -> bool:
         return isinstance(self._values, SelectedRows)
 
+    @property
+    def needs_other_ranks(self) -> bool:
+        """Whether this rank has less than the mean of the whole weight."""
+        return self.is_share or self.slice.placement.is_split
+
+    def note_assigned(self) -> None:
+        self.is_touched = True
+
     def complete(self, whole: np.ndarray) -> None:
         """Takes the unedited mean, whole."""
         if self.is_share:
@@ -126,7 +134,7 @@ class Mean:
         if self._tensor is None:
             return
         if self._tensor.is_sparse:
-            self._tensor.copy_(as_tensor(self._slice, edited((edit,), as_value(self._slice, self._tensor)), True))
+            self._tensor.copy_(as_tensor(self.slice, _edited((edit,), as_value(self.slice, self._tensor)), True))
         elif edit.factor != 1:
             getattr(self._tensor, edit.method)(*edit.arguments)
 
@@ -134,7 +142,7 @@ class Mean:
         """The whole mean with its edits, for the program to use as it likes."""
         if self._tensor is None:
             whole: Any = self._edited_in_place()
-            self._tensor = as_tensor(self._slice, whole, is_ours=True)
+            self._tensor = as_tensor(self.slice, whole, is_ours=True)
         self.is_touched = True
         return self._tensor
 
@@ -146,7 +154,7 @@ class Mean:
         if isinstance(array, np.ndarray) and array.flags.writeable:
             apply(self.edits, array)
             return held
-        changed: Any = edited(self.edits, array)
+        changed: Any = _edited(self.edits, array)
         return Share(changed) if isinstance(held, Share) else changed
 
     def settle(self) -> None:
@@ -158,20 +166,20 @@ class Mean:
 
     def term(self) -> Term:
         """Once it is settled."""
-        return Term(self._values if self._tensor is None else as_value(self._slice, self._tensor), self.record)
+        return Term(self._values if self._tensor is None else as_value(self.slice, self._tensor), self.record)
 
     def shown(self) -> Value | None:
         """For `params[name].grad`, which is never collective: the mean if it is whole here, else this rank's own."""
         if self._tensor is not None:
-            return as_value(self._slice, self._tensor)
+            return as_value(self.slice, self._tensor)
         if not isinstance(self._values, Share):
-            return edited(self.edits, self._values) if self.edits else self._values
+            return _edited(self.edits, self._values) if self.edits else self._values
         edits = self._own_edits + self.edits
-        return edited(edits, self._own) if edits and self._own is not None else self._own
+        return _edited(edits, self._own) if edits and self._own is not None else self._own
 
     def unedited_share(self) -> np.ndarray:
         """This rank's share, flat. Of a sparse mean the first replica has all the values, and the others none."""
-        held, slice = self._values, self._slice
+        held, slice = self._values, self.slice
         place = slice.replicas.index(slice.world.rank)
         if isinstance(held, Share):
             return held.array
@@ -188,6 +196,11 @@ class Mean:
         while count and (last := self.edits[count - 1].factor) is not None:
             count, factor = count - 1, factor * last
         return self.edits[:count], factor
+
+    def power_sum_of_share(self, order: float, edits: Edits) -> float:
+        """This rank's contribution to a norm of the mean, after these edits."""
+        share = self.unedited_share()
+        return _power_sum(to_torch(apply(edits, share.copy()) if edits or not share.flags.writeable else share), order)
 
     def learn_norm(self, order: float, edits: Edits, norm: float) -> None:
         self._norms[order, str(edits)] = norm
@@ -211,7 +224,7 @@ class Mean:
         value: Any = self.shown()
         array = value.values if isinstance(value, SelectedRows) else value
         tensor = to_torch(array if array.flags.writeable else array.copy())
-        norm = norm_from(power_sum(tensor, order), order)
+        norm = norm_from(_power_sum(tensor, order), order)
         rounding = (len(self.edits) + 1) * max(torch.finfo(tensor.dtype).eps if self.edits else 0, 1e-13)
         return known if known is not None and abs(norm - known) <= rounding * known else norm
 
@@ -219,4 +232,4 @@ class Mean:
         """What replicas compare, once it is settled and whole."""
         value = self.term().values
         assert not isinstance(value, Share)
-        return value.to_dense(self._slice.box[0]) if isinstance(value, SelectedRows) else value
+        return value.to_dense(self.slice.box[0]) if isinstance(value, SelectedRows) else value

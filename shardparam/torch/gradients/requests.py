@@ -64,14 +64,12 @@ class Requests(NamedTuple):
 
 
 class Served(Protocol):
-    """A `ModuleGradients`."""
+    """What a meeting needs of a `ModuleGradients`."""
 
     world: Communicator
     key: tuple[int, str]
 
     def serve(self, requests: Requests) -> None: ...
-
-    def end_reads(self, status: Status) -> None: ...
 
 
 def _combine(first: tuple[Any, Any], second: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -81,22 +79,23 @@ def _combine(first: tuple[Any, Any], second: tuple[Any, Any]) -> tuple[Any, Any]
     return by_module, first[1] & second[1]
 
 
-def meet(module: Served, make: Callable[[], Requests], known: list[Any]) -> None:
-    """Collective over the world: returns once this rank's requests are served. It can serve any of the `known`."""
+def meet(module: Served, make: Callable[[], Requests], known: list[Any]) -> Status:
+    """Collective over the world: returns the module's status once this rank's requests are served.
+
+    Meanwhile it serves the others' requests, for any of the `known` modules.
+    """
     by_key = {other.key: other for other in known}
     while True:
         mine = make()
         by_module, known_to_all = module.world.agree(_CALL, ({module.key: mine}, frozenset(by_key)), _combine)
         asked = {key: r for key, r in sorted(by_module.items()) if r.reads or r.wholes or r.norms}
         if not asked and len(by_module) == 1:
-            if mine.finishes:
-                module.end_reads(by_module[module.key].status)
-            return
+            return by_module[module.key].status
         _check(by_module, asked, known_to_all)
         for key, requests in asked.items():
             by_key[key].serve(requests)
         if not mine.finishes:
-            return
+            return by_module[module.key].status
 
 
 def _check(by_module: dict[Any, Requests], asked: dict[Any, Requests], known_to_all: frozenset[Any]) -> None:

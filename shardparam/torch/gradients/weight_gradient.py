@@ -36,9 +36,9 @@ class Siblings(Protocol):
 
     def request_means(self) -> None: ...
 
-    def request_wholes(self) -> None: ...
+    def request_wholes(self, i: int) -> None: ...
 
-    def request_norms(self, order: float) -> None: ...
+    def request_norms(self, i: int, order: float) -> None: ...
 
 
 class WeightGradient(Gradient):
@@ -68,6 +68,13 @@ class WeightGradient(Gradient):
     def expect_reduction(self) -> None:
         """A backward pass has run. On another rank it may have reached this weight."""
         self.is_due = self.is_due or (self.loop is None and not self.is_frozen)
+
+    def has_weight_changed(self) -> bool:
+        """Whether PyTorch has written to a trained weight since its replicas were known to agree."""
+        return False
+
+    def note_weight_agrees(self) -> None:
+        """The weight's replicas have been compared, or written alike."""
 
     # `weight.grad`
 
@@ -113,7 +120,7 @@ class WeightGradient(Gradient):
         self._forget_shown()
         record = self.mean.record if self.mean else REDUCED._replace(assumed=self.siblings.assumed)
         self.mean = Mean(self.slice, values.copied(as_value(self.slice, whole)), record)
-        self.mean.tensor()
+        self.mean.note_assigned()
 
     def _write_own(self, grad: Any) -> None:
         if self._is_cut():
@@ -149,10 +156,10 @@ class WeightGradient(Gradient):
 
     def norm(self, order: float) -> float:
         mean = self._current_mean("norm")
-        if not (mean.is_share or self.slice.placement.is_split):
+        if not mean.needs_other_ranks:
             return mean.whole_norm(order)
         if mean.known_norm(order) is None:
-            self.siblings.request_norms(order)
+            self.siblings.request_norms(self.number, order)
         norm = self._current_mean("norm").known_norm(order)
         assert norm is not None
         return norm
@@ -162,7 +169,7 @@ class WeightGradient(Gradient):
         if self.slice.placement.is_split:
             raise self._is_split(use)
         if mean.is_share:
-            self.siblings.request_wholes()
+            self.siblings.request_wholes(self.number)
         return self._current_mean(use).tensor()
 
     def is_sparse(self) -> bool:
@@ -251,10 +258,11 @@ class WeightGradient(Gradient):
         whole = reduced.view if isinstance(reduced, Buffer) else reduced
         self.take_read(None if whole is None else Mean(self.slice, whole, REDUCED))
 
-    def take_share(self, share: np.ndarray, record: Record) -> None:
-        """Takes this rank's share of its mean, which is all of it if the slice has no other replica."""
+    def take_share(self, share: np.ndarray, record: Record, is_borrowed: bool) -> None:
+        """Takes this rank's share of its mean. Without other replicas that is all of it, which the program may keep."""
         if len(self.slice.replicas) == 1:
-            self.take_read(Mean(self.slice, share.reshape(self.slice.shape), record))
+            whole = share.reshape(self.slice.shape)
+            self.take_read(Mean(self.slice, whole.copy() if is_borrowed else whole, record))
             return
         own = self._own if self.mean is None and self._scattered is None else self.total()
         self.take_read(Mean(self.slice, Share(share), record, own))
@@ -278,6 +286,7 @@ class TensorGradient(WeightGradient):
         super().__init__(slice, tensor, siblings, number)
         set_own_grad(tensor, before)
         self.is_due = before is not None
+        self._weight_version = version_of(tensor)
 
     @property
     def _own(self) -> Value | None:
@@ -289,11 +298,18 @@ class TensorGradient(WeightGradient):
         set_own_grad(self.tensor, None if value is None else as_tensor(self.slice, value, is_ours=True))
         self._is_stamped, self._is_exposed = value is not None, False
 
+    def has_weight_changed(self) -> bool:
+        return version_of(self.tensor) != self._weight_version and self.tensor.requires_grad
+
+    def note_weight_agrees(self) -> None:
+        self._weight_version = version_of(self.tensor)
+
     def note_made(self) -> None:
+        if (grad := own_grad(self.tensor)) is None:  # an earlier hook has taken it
+            return
         record, assumed = self._new_record(), self.siblings.assumed
         record = record._replace(assumed=assumed) if assumed else record
         self._record, self._is_stamped = self._record.plus(record) if self._is_stamped else record, True
-        grad = own_grad(self.tensor)
         self._version, self._has_graph = version_of(grad), self._has_graph or grad.requires_grad
         super().note_made()
         self.siblings.note_made(self.number)
@@ -320,13 +336,12 @@ class TensorGradient(WeightGradient):
         self._expose()
         return super().total()
 
-    def take_share(self, share: np.ndarray, record: Record) -> None:
-        """A share that is the tensor's own gradient is copied if the program has that too."""
-        super().take_share(share.copy() if self._is_exposed and len(self.slice.replicas) == 1 else share, record)
+    def take_share(self, share: np.ndarray, record: Record, is_borrowed: bool) -> None:
+        super().take_share(share, record, is_borrowed or self._is_exposed)
 
-    def take_mean(self, mean: Value, record: Record) -> None:
+    def take_mean(self, mean: Value | Buffer, record: Record) -> None:
         """PyTorch gets the loop's own memory, which is not written again before the step."""
-        super().take_mean(_unlocked(mean), record)
+        super().take_mean(mean.array if isinstance(mean, Buffer) else mean, record)
         self._is_exposed = len(self.slice.replicas) == 1  # so that a `Mean` never lies there
         self._version = version_of(own_grad(self.tensor))
 
@@ -356,11 +371,3 @@ class TensorGradient(WeightGradient):
         ):
             return self.terms()
         return values.fitted(self.slice, grad)  # type: ignore[return-value]
-
-
-def _unlocked(mean: Value) -> Value:
-    is_view = isinstance(mean, np.ndarray) and not mean.flags.writeable
-    if is_view:
-        mean = mean.view()  # type: ignore[union-attr]
-        mean.flags.writeable = True
-    return mean

@@ -61,7 +61,9 @@ def _checked(p: Parameter, slots: list[Slot], state: dict[str, Any]) -> dict[str
     arrays = {key: as_array(value, f"the state of {p.name!r}") for key, value in state.items() if value is not None}
     steps = int(arrays["step"].item()) if "step" in arrays else int(bool(arrays))
     found = {"step": np.array(steps)}
-    for slot in slots if steps else ():
+    if not steps:
+        return found
+    for slot in slots:
         if slot.key not in arrays or arrays[slot.key].shape != slot.shape:
             given = f"one of shape {arrays[slot.key].shape}" if slot.key in arrays else f"only {sorted(arrays)}"
             raise ValueError(

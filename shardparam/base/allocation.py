@@ -10,6 +10,7 @@ import math
 import os
 import tempfile
 import threading
+import weakref
 
 import numpy as np
 
@@ -23,6 +24,7 @@ _NEVER_REUSED = 32 << 20  # from this size, glibc's malloc always asks the syste
 _CACHE_LINE = 64
 # A step walks four arrays at once, which at equal offsets in their pages would compete for the same cache sets.
 _GAPS_IN_KIB = itertools.cycle([37 * k % 128 for k in range(128)])
+NAN_BYTE = 0xFF  # bytes of it are NaN in every float dtype
 _NAN_BYTES = 8 << 20
 
 
@@ -86,9 +88,29 @@ def lend_back(array: np.ndarray) -> None:
 @functools.cache
 def _file_of_nans() -> int:
     with tempfile.TemporaryFile() as file:
-        file.write(b"\xff" * _NAN_BYTES)  # NaN in every float dtype
+        file.write(bytes([NAN_BYTE]) * _NAN_BYTES)
         file.flush()
         return os.dup(file.fileno())
+
+
+def _cover_with_nans(at: int, size: int) -> None:
+    for start in range(0, size, _NAN_BYTES):
+        pages.map_pages(min(_NAN_BYTES, size - start), _file_of_nans(), over=at + start)
+
+
+_NAN_REGIONS: "weakref.WeakValueDictionary[int, np.ndarray]" = weakref.WeakValueDictionary()  # by size
+
+
+def nans(nbytes: int) -> np.ndarray:
+    """Bytes that read as NaN, and must not be written. All callers share one range of addresses."""
+    region = max(_NAN_REGIONS.values(), key=len, default=np.empty(0, np.uint8))
+    if len(region) < nbytes:
+        wanted = max(nbytes, len(region) * 5 // 4)  # so that growing sizes make few regions
+        size = -(-wanted // _NAN_BYTES) * _NAN_BYTES
+        at = pages.map_pages(size)
+        region = _NAN_REGIONS[size] = np.asarray(pages.Pages(at, size))
+        _cover_with_nans(at, size)
+    return region[:nbytes]
 
 
 class Reservation:
@@ -111,8 +133,7 @@ class Reservation:
         if not self._spare or self._spare[0].array.size != self._size:
             self._spare[:] = [Reservation(self._size, [])]
         self._spare[0].take_pages(self._at)
-        for start in range(0, self._size, _NAN_BYTES):
-            pages.map_pages(min(_NAN_BYTES, self._size - start), _file_of_nans(), over=self._at + start)
+        _cover_with_nans(self._at, self._size)
         self._is_released = True
 
     def take_pages(self, source: int) -> bool:

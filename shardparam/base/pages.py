@@ -64,6 +64,13 @@ def advise(at: int, size: int, advice: int) -> int:
     return _libc.madvise(at - at % PAGE, size + at % PAGE, advice) and ctypes.get_errno()
 
 
+def discard(at: int, size: int) -> None:
+    """Give back the pages that lie wholly within the bytes, whose values are then lost."""
+    start, stop = at + -at % PAGE, (at + size) // PAGE * PAGE
+    if start < stop:
+        advise(start, stop - start, mmap.MADV_DONTNEED)
+
+
 def are_equal(first: int, second: int, size: int) -> bool:
     return not _libc.memcmp(first, second, size)
 

@@ -6,14 +6,27 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardparam.base import allocation
 from shardparam.base.dtypes import NAMES, as_dtype
-from shardparam.torch.internals import tree_leaves, tree_map
+from shardparam.torch.internals import forbid_writes, tree_leaves, tree_map
 
 
 def to_torch(array: np.ndarray) -> Any:
     if NAMES[array.dtype] == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def storage_of_nans(nbytes: int) -> Any:
+    """It takes no memory and no address space of its own. A write raises, and so does asking for `data_ptr()`."""
+    tensor = torch.from_numpy(allocation.nans(nbytes))
+    forbid_writes(tensor)
+    return tensor.untyped_storage()
+
+
+def tensor_over(storage: Any, dtype: Any, shape: tuple[int, ...], first_byte: int = 0) -> Any:
+    """A contiguous tensor in a storage."""
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, first_byte // dtype.itemsize, shape)
 
 
 def numpy_dtype(dtype: Any, owner: str) -> np.dtype:

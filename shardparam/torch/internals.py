@@ -13,6 +13,8 @@ _set_versions = attrgetter("_C._autograd._unsafe_set_version_counter")(torch)
 at_end_of_backward = attrgetter("autograd.Variable._execution_engine.queue_callback")(torch)
 ignoring_subclasses = attrgetter("_C.DisableTorchFunctionSubclass")(torch)
 tree_leaves, tree_map = attrgetter("tree_leaves", "tree_map")(attrgetter("utils._pytree")(torch))
+CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # from 2.12
+forbid_writes = attrgetter("_C._set_throw_on_mutable_data_ptr")(torch)  # to the memory of a tensor's storage
 _SETS_MANY_VERSIONS = is_at_least("torch", "2.7")
 _storage_uses = getattr(attrgetter("_C")(torch), "_storage_Use_Count", None)
 _backward_number = attrgetter("_C._current_graph_task_id")(torch)
@@ -25,6 +27,16 @@ def set_versions(tensors: Any, versions: Any) -> None:
     else:
         for tensor, version in zip(tensors, versions):
             _set_versions(tensor, version)
+
+
+def swap_memory(first: Any, second: Any) -> None:
+    """Between two storages of one size. Every tensor of one then lies in the other's memory."""
+    attrgetter("_swap_data_ptr_")(first)(second)
+
+
+def count_users(storage: Any) -> int:
+    """How many tensors and Python objects refer to a storage."""
+    return attrgetter("_C._storage_Use_Count")(torch)(attrgetter("_cdata")(storage))
 
 
 def is_in_backward() -> bool:

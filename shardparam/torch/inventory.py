@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardparam.base.errors import WrongTypeError
+from shardparam.torch.construction.storage import recipe_of
 from shardparam.torch.internals import ignoring_subclasses, registries
 
 
@@ -74,7 +75,7 @@ def _check_tensor(name: str, tensor: Any) -> None:
 def refuse_overlaps(entries: list[Entry]) -> None:
     def spans() -> Iterator[tuple[int, int, str]]:
         for names, kind, tensor, _ in entries:
-            if tensor.numel() and kind is not Kind.EXTRA:
+            if tensor.numel() and kind is not Kind.EXTRA and recipe_of(tensor) is None:  # a lazy one has no memory
                 reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
                 yield tensor.data_ptr(), tensor.data_ptr() + reach * tensor.element_size(), names[0]
 

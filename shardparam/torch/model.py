@@ -19,7 +19,7 @@ from shardparam.runtime.world import world
 from shardparam.slices.slice import Slice
 from shardparam.torch.arrays import numpy_dtype
 from shardparam.torch.batch_norm import SyncForward
-from shardparam.torch.construction.storage import pending_of
+from shardparam.torch.construction.storage import recipe_of
 from shardparam.torch.ddp import refuse_ddp
 from shardparam.torch.guards import find_guard, gradient_of, set_own_grad
 from shardparam.torch.inventory import Entry, Kind, refuse_overlaps, take_inventory
@@ -90,11 +90,10 @@ def _split_dims(plan: list[Planned], entries: list[Entry]) -> dict[int, int]:
 
 def _member(entry: Entry, layout: Layout | None, partial: tuple[str, ...]) -> Variable:
     """Lazy if its tensor is or if it is to be cut, and else in the tensor's own memory."""
-    name, tensor, pending = entry.names[0], entry.tensor, pending_of(entry.tensor)
+    name, tensor, recipe = entry.names[0], entry.tensor, recipe_of(entry.tensor)
     shape, dtype = tuple(tensor.shape), numpy_dtype(tensor.dtype, repr(name))
     if entry.kind is Kind.EXTRA:
         return Variable(as_array(tensor, repr(name)), name, persistable=True)
-    recipe = pending.recipe if pending else None
     value = MetaTensor(recipe or _Borrowed(tensor, name), shape, dtype) if recipe or layout else None
     declared = value or initializer(0, shape, dtype)
     is_weight = entry.kind is Kind.WEIGHT

@@ -34,7 +34,14 @@ class Tie:
 
     def note_address(self) -> None:
         with ignoring_subclasses():
-            self.at = self.tensor.data_ptr() if self.tensor.numel() else None
+            self.at = self._address() if self.tensor.numel() else None
+
+    def has_moved(self) -> bool:
+        return self.at is not None and self.at != self._address()
+
+    def _address(self) -> int:
+        """A unit's memory changes with each fetch, but its storage stays."""
+        return id(self.tensor.untyped_storage()) if self.is_sharded else self.tensor.data_ptr()
 
     def note_memory(self, is_borrowed: bool) -> None:
         """The tensor and the slice now share memory, which is PyTorch's if it `is_borrowed`."""
@@ -165,7 +172,7 @@ class ModuleLink(Link):
             self._take(slice, owner.get_extra_state())
             return
         if kind is Kind.WEIGHT:
-            is_there = tie.at in (None, tie.tensor.data_ptr()) and tie.tensor.is_contiguous()
+            is_there = not tie.has_moved() and tie.tensor.is_contiguous()
             if not (registries(owner)[0].get(attribute) is tie.tensor and is_there) and not self.is_whole:
                 raise RuntimeError(
                     f"PyTorch has moved {slice.name!r} to new memory, as module.to(...) or assigning a new tensor "
@@ -173,7 +180,7 @@ class ModuleLink(Link):
                 )
             return
         current = registries(owner)[1].get(attribute)
-        if tie.at not in (None, tie.tensor.data_ptr()):  # PyTorch may have freed the old memory, as share_memory does
+        if tie.has_moved():  # PyTorch may have freed the old memory, as share_memory does
             slice.adopt(np.empty(slice.shape, slice.dtype))
             if current is not tie.tensor:
                 self._take(slice, current)

@@ -1,4 +1,5 @@
 import copy
+import hashlib
 
 import numpy as np
 import pytest
@@ -34,6 +35,27 @@ def test_values_have_the_constructors_distributions_and_the_same_bits_under_any_
     found = sp.simulate(lambda: values(lazily(BUILDERS[name]), mesh=sp.Mesh(dp=2, tp=2), shard="dp", **split), ranks=4)
     for key, array in whole.items():
         same_bits(found[3][key], array)
+
+
+def every_kind_of_recipe():
+    model = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Embedding(9, 4, padding_idx=2).bfloat16())
+    tensors = {
+        "scaled": torch.randn(5, 7) * 0.25 + 1,
+        "own_generator": torch.rand(4, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(3)).half(),
+        "like": torch.randn_like(torch.empty(3, 2, device="meta"), device="cpu").sub_(2),
+        "named_arguments": torch.empty(9, 3).uniform_(-1, to=2),
+        "rows": torch.zeros(6, 2),
+    }
+    tensors["rows"][2:4] = 3
+    tensors["copied"] = torch.empty(5, 7).copy_(tensors["scaled"])
+    for name, tensor in tensors.items():
+        model.register_parameter(name, torch.nn.Parameter(tensor))
+    return model
+
+
+def test_initial_values_are_those_of_version_0_2():
+    found = values(lazily(every_kind_of_recipe))
+    assert hashlib.sha256(b"".join(array.tobytes() for array in found.values())).hexdigest()[:16] == "262a39e0ffd64a9b"
 
 
 def test_both_seeds_change_the_values():
@@ -72,6 +94,12 @@ def test_building_touches_no_weight():
     lazily(lambda: torch.nn.Linear(2, 2))
     risen, _ = peak_memory(lambda: sp.from_torch(lazily(lambda: torch.nn.Linear(20_000, 10_000))))
     assert risen < 32 << 20
+
+
+def test_a_buffer_is_an_ordinary_tensor_afterwards():
+    with sp.torch.lazy():
+        model = torch.nn.BatchNorm1d(3)
+    assert model.running_var.resize_(4)[:3].mul_(2).tolist() == [2, 2, 2]
 
 
 @pytest.mark.parametrize("shard", [None, "dp"])

@@ -1,7 +1,8 @@
-"""What a lazy tensor will hold: a draw, a constant or stored values, and what was done to them since."""
+"""Recipes: what a lazy tensor will hold. One is recorded from the constructor's calls, or waits in a spool."""
 
 import ctypes
 import functools
+import math
 import os
 import tempfile
 import weakref
@@ -19,12 +20,20 @@ from shardparam.layout.boxes import Box, Shape, shape_of
 from shardparam.torch.arrays import numpy_dtype, to_torch
 
 
-class Step(NamedTuple):
-    """A tensor's method with one argument. With `rows`, a fill of only those along the first dim."""
+class Edit(NamedTuple):
+    """A call of a tensor's method with one argument. With `rows`, a fill of only those along the first dim."""
 
     method: str
     argument: Any
     rows: range | None = None
+
+    def apply(self, tensor: Any, box: Box) -> Any:
+        """To the tensor that holds one box of the global one. Returns the result, which may be a new tensor."""
+        if self.rows is None:
+            return getattr(tensor, self.method)(self.argument)
+        first_row = box[0].start
+        tensor[max(0, self.rows.start - first_row) : max(0, self.rows.stop - first_row)].fill_(self.argument)
+        return tensor
 
 
 _STANDARD = Law(True, 1.0)
@@ -32,6 +41,8 @@ _STANDARD = Law(True, 1.0)
 
 @dataclass(frozen=True)
 class _Draw(Random):
+    """Draws from one law, whatever the shape."""
+
     of: Law = _STANDARD
 
     def law(self, shape: Shape) -> Law:
@@ -40,34 +51,35 @@ class _Draw(Random):
 
 @dataclass(frozen=True)
 class Recorded(Seeded):
-    """Its values follow from its own `seed` alone, so a copy under another name has the same."""
+    """A recipe that can be made by the slice: a draw or a constant, and the edits that followed it.
+
+    Its values follow from its own `seed` alone, so a copy under another name has the same.
+    """
 
     start: Law | float = 0.0
     dtype: Any = torch.float32  # of the start
-    steps: tuple[Step, ...] = ()
+    edits: tuple[Edit, ...] = ()
 
-    def then(self, *step: Any) -> "Recorded":
-        return replace(self, steps=(*self.steps, Step(*step)))
+    def then(self, edit: Edit) -> "Recorded":
+        return replace(self, edits=(*self.edits, edit))
 
     def make(self, site: Site, box: Box) -> np.ndarray:
+        tensor = self._make_start(site.shape, box)
+        for edit in self.edits:
+            tensor = edit.apply(tensor, box)
+        return as_array(tensor, "a lazy tensor")
+
+    def _make_start(self, shape: Shape, box: Box) -> Any:
         dtype = numpy_dtype(self.dtype, "a lazy tensor")
         if isinstance(self.start, Law):
-            array = _Draw(self.start).make(Site(site.shape, dtype, self.seed or 0), box)
-        else:
-            array = allocation.zeros(shape_of(box), dtype)
-        tensor = to_torch(array)
-        if not isinstance(self.start, Law) and repr(self.start) != "0.0":
-            tensor.fill_(self.start)
-        for method, argument, rows in self.steps:
-            if rows is None:
-                tensor = getattr(tensor, method)(argument)
-            else:
-                tensor[max(0, rows.start - box[0].start) : max(0, rows.stop - box[0].start)].fill_(argument)
-        return as_array(tensor, "a lazy tensor")
+            return to_torch(_Draw(self.start).make(Site(shape, dtype, self.seed or 0), box))
+        tensor = to_torch(allocation.zeros(shape_of(box), dtype))
+        is_positive_zero = self.start == 0 and math.copysign(1, self.start) > 0
+        return tensor if is_positive_zero else tensor.fill_(self.start)  # zeros cost no pages until they are written
 
 
 class Spool:
-    """A temporary file for values that had to be made whole. It goes when the last of them is no longer needed."""
+    """A temporary file for values that had to be materialized. It goes when the last of them is no longer needed."""
 
     def __init__(self) -> None:
         self._size = 0
@@ -81,19 +93,22 @@ class Spool:
 
     def store(self, tensor: Any) -> int:
         """Append a contiguous tensor, and return where it starts."""
-        start, rest = self._size, _bytes_of(tensor)
+        start = self._size
+        rest = _bytes_of(tensor)
         while len(rest):
             written = os.pwrite(self._descriptor, rest, self._size)
-            rest, self._size = rest[written:], self._size + written
+            rest = rest[written:]
+            self._size += written
         return start
 
     def read(self, start: int, out: np.ndarray) -> np.ndarray:
+        """Fill `out` with the bytes from `start` on, and return it."""
         rest = out.reshape(-1).view(np.uint8).data
         while len(rest):
             chunk = os.pread(self._descriptor, min(len(rest), 1 << 20), start)  # not every Python has `preadv`
-            count = len(chunk)
-            rest[:count] = chunk
-            rest, start = rest[count:], start + count
+            rest[: len(chunk)] = chunk
+            rest = rest[len(chunk) :]
+            start += len(chunk)
         return out
 
 
@@ -103,11 +118,13 @@ def _bytes_of(tensor: Any) -> memoryview:
 
 
 class Spooled(FromArray):
-    """A global array that waits in a spool, and is read each time that it is asked for."""
+    """A recipe that reads a global array from a spool, each time that it is asked for."""
 
     def __init__(self, spool: Spool, tensor: Any) -> None:
-        self._spool, self._start = spool, spool.store(tensor)
-        self._shape, self._dtype = tuple(tensor.shape), numpy_dtype(tensor.dtype, "a lazy tensor")
+        self._spool = spool
+        self._start = spool.store(tensor)
+        self._shape = tuple(tensor.shape)
+        self._dtype = numpy_dtype(tensor.dtype, "a lazy tensor")
 
     @property
     def array(self) -> np.ndarray:  # type: ignore[override]

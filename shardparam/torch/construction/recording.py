@@ -6,20 +6,30 @@ import inspect
 import math
 import numbers
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from shardparam.base import ambient, versions
 from shardparam.init.distributions import Law
+from shardparam.init.initializer import Initializer
 from shardparam.init.streams import mix
 from shardparam.torch.arrays import tensors_in
-from shardparam.torch.construction.recipes import Recorded
-from shardparam.torch.construction.storage import FLOATS, Pending, Storages, is_trackable, pending_of, untrack
+from shardparam.torch.construction.recipes import Edit, Recorded
+from shardparam.torch.construction.storage import (
+    LazyStorage,
+    Tracker,
+    has_cpu_storage,
+    is_plain_and_dense,
+    lazy_storage_of,
+    lazy_tensor,
+)
 from shardparam.torch.guards import Guard, is_blind, name_of
 
 NO_VALUES = "before it has values; pass the module to sp.from_torch, and then call init_data() or sp.load on the result"
+
+# PyTorch's functions, by what they do. Operators are named without their underscores.
 _FACTORIES: dict[str, Law | float] = {
     "empty": 0.0,
     "zeros": 0.0,
@@ -28,196 +38,303 @@ _FACTORIES: dict[str, Law | float] = {
     "randn": Law(True, 1),
 }
 _VIEWS = {
-    "data", "T", "mT", "detach", "detach_", "view", "view_as", "t", "transpose", "permute", "squeeze", "unsqueeze",
-    "select", "narrow", "chunk", "split", "unbind", "expand", "as_subclass",
-}  # fmt: skip
-_SHAPES_ONLY = {"new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "full_like"}
+    "data",
+    "detach",
+    "detach_",
+    "as_subclass",
+    "T",
+    "mT",
+    "t",
+    "transpose",
+    "permute",
+    "view",
+    "view_as",
+    "squeeze",
+    "unsqueeze",
+    "expand",
+    "select",
+    "narrow",
+    "chunk",
+    "split",
+    "unbind",
+}
+_IGNORE_FIRST_VALUES = {"new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "full_like"}
 _ARITHMETIC = {"mul": "mul_", "div": "div_", "add": "add_", "sub": "sub_", "truediv": "div_", "rmul": "mul_"}
 _CASTS = {"to", "clone", "contiguous", "cpu", "float", "double", "half", "bfloat16"}
-_HAND_OUT_MEMORY = {"numpy", "data_ptr", "untyped_storage", "storage", "share_memory_", "set_", "resize_", "resize_as_"}
-_HAND_OUT_MEMORY |= {"array", "dlpack", "reduce_ex"}
-_LEAST_TRACKED_BYTES = 64 << 10
+_HAND_OUT_MEMORY = {
+    "numpy",
+    "array",
+    "dlpack",
+    "reduce_ex",
+    "data_ptr",
+    "untyped_storage",
+    "storage",
+    "share_memory_",
+    "set_",
+    "resize_",
+    "resize_as_",
+}
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_LEAST_ADOPTED_BYTES = 64 << 10
 _NOT_RECORDED: Any = object()
 
 
-def _is_number(*values: Any) -> bool:
-    return all(isinstance(value, numbers.Real) for value in values)
+class _Call(NamedTuple):
+    """One call of a function of PyTorch's."""
+
+    name: str
+    function: Any
+    args: Any
+    kwargs: dict[str, Any]
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    def target(self) -> LazyStorage | None:
+        """The storage of a lazy first argument, unless autograd must see the call."""
+        storage = lazy_storage_of(self.args[0]) if self.args else None
+        if storage and self.args[0].requires_grad and torch.is_grad_enabled():
+            return None
+        return storage
+
+    def makes_a_view(self) -> bool:
+        return self.name in _VIEWS or (self.name == "getitem" and _is_basic_index(self.args[1]))
+
+    def arithmetic(self, is_in_place: bool) -> Edit | None:
+        """The edit that it amounts to, if it combines a tensor with one number."""
+        name = self.name
+        if is_in_place:
+            if not (name.startswith("i") or name.endswith("_")):
+                return None
+            name = name.removeprefix("i").removesuffix("_")
+        if name in _ARITHMETIC and len(self.args) == 2 and not self.kwargs and _is_number(self.args[1]):
+            return Edit(_ARITHMETIC[name], self.args[1])
+        return None
+
+    def overwrites_with(self) -> Law | float | None:
+        """What an in-place method puts in place of all of a tensor's values, if that can be made by the slice."""
+        options = {key: value for key, value in self.kwargs.items() if key != "generator"}
+        given = [*self.args[1:], *options.values()]
+        if not all(map(_is_number, given)):
+            return None
+        if self.name == "zero_":
+            return 0.0
+        if self.name == "fill_":
+            return float(*given)
+        if self.name == "normal_":
+            named = {"mean": 0.0, "std": 1.0} | dict(zip(("mean", "std"), self.args[1:])) | options
+            scale, offset = named["std"], named["mean"]
+        elif self.name == "uniform_":
+            named = {"from": 0.0, "to": 1.0} | dict(zip(("from", "to"), self.args[1:])) | options
+            scale, offset = named["to"] - named["from"], named["from"]
+        else:
+            return None
+        return Law(self.name == "normal_", float(scale), float(offset)) if 0 <= scale < math.inf else None
+
+    def recipe_from(self, start: Law | float, dtype: Any) -> Recorded:
+        """A random start takes its seed from the call's generator."""
+        if not isinstance(start, Law):
+            return Recorded(start, dtype)
+        drawn = torch.randint(1 << 62, (), generator=self.kwargs.get("generator"), device="cpu").item()
+        return Recorded(start, dtype, seed=mix(ambient.current().seed, drawn))
 
 
-def _is_basic(index: Any) -> bool:
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real)
+
+
+def _is_basic_index(index: Any) -> bool:
     items = index if isinstance(index, tuple) else (index,)
     return all(item is None or item is ... or type(item) in (int, slice) for item in items)
 
 
-def _overwriting(name: str, *args: Any, generator: Any = None, **named: Any) -> Law | float | None:
-    """What an in-place method puts in place of all of a tensor's values, if that can be made by the slice."""
-    if not _is_number(*args, *named.values()):
+def _can_be_lazy(tensor: Any, device: Any) -> bool:
+    """Whether a tensor like this one could, on that device."""
+    if not is_plain_and_dense(tensor) or device.type != "cpu":
+        return False
+    return tensor.dtype in _FLOATS and tensor.is_contiguous() and tensor.numel() > 0
+
+
+def _preview(call: _Call) -> tuple[Any, Any]:
+    """A meta tensor like a factory's result, and that result's device. Even `torch.empty` would take address space."""
+    options = {key: value for key, value in call.kwargs.items() if key not in ("generator", "pin_memory")}
+    device = options.pop("device", None)
+    if not call.name.endswith("_like"):
+        return torch.empty(*call.args, **options, device="meta"), torch.empty(0, device=device).device
+    source = call.args[0] if call.args else options["input"]
+    return torch.empty_like(*call.args, **options, device="meta"), torch.device(
+        source.device if device is None else device
+    )
+
+
+def _recipe_after(call: _Call, storage: LazyStorage) -> Initializer | None:
+    """What a storage holds after an in-place method, or None if that cannot be recorded."""
+    view, start = call.args[0], call.overwrites_with()
+    is_covered = storage.is_covered_by(view)
+    if is_covered and start is not None:
+        return call.recipe_from(start, view.dtype)
+    if is_covered and call.name == "copy_" and len(call.args) == 2:
+        other = call.args[1]
+        source = lazy_storage_of(other)
+        if source and source.is_covered_by(other) and storage.is_covered_by(other):
+            return source.recipe
+    if not isinstance(storage.recipe, Recorded):
         return None
-    if name == "zero_":
-        return 0.0
-    if name == "fill_":
-        return float(*args, *named.values())
-    if name in ("normal_", "uniform_"):
-        keys = ("mean", "std") if name == "normal_" else ("from", "to")
-        first, second = (dict(zip(keys, (0.0, 1.0))) | dict(zip(keys, args)) | named).values()
-        law = Law(True, second, first) if name == "normal_" else Law(False, second - first, first)
-        return Law(law.normal, float(law.scale), float(law.offset)) if 0 <= law.scale < math.inf else None
+    if isinstance(start, float) and (rows := storage.rows_of(view)) is not None:
+        return storage.recipe.then(Edit("fill_", start, rows))
+    if is_covered and (edit := call.arithmetic(is_in_place=True)):
+        return storage.recipe.then(edit)
     return None
 
 
-class _Recorder(TorchFunctionMode):
-    """A call that it does not know gets real values, so whatever a constructor does is right, if not lazy."""
+def _has_its_own_memory(result: Any, call: _Call) -> bool:
+    memory = result.untyped_storage()
+    arguments = filter(has_cpu_storage, tensors_in((call.args, call.kwargs)))
+    is_new = all(argument.untyped_storage() is not memory for argument in arguments)
+    return is_new and memory.resizable() and memory.nbytes() == result.nbytes
 
-    def __init__(self) -> None:
+
+class _Recorder(TorchFunctionMode):
+    """Turns the calls that make and initialize tensors into recipes.
+
+    A call that it does not know gets real values, so whatever a constructor does is right, if not lazy.
+    """
+
+    def __init__(self, tracker: Tracker) -> None:
         super().__init__()
-        self.storages = Storages()
+        self._tracker = tracker
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, name_of(function)
+        kwargs = kwargs or {}
+        name = name_of(function)
         # See what an initializer is made of. It is known by its name, since transformers puts wrappers in its place.
         if inspect.isfunction(function) and hasattr(torch.nn.init, name):
             with self:
                 return torch.overrides.redispatch_function(function, types, args, kwargs)
-        name = name.strip("_") if name.startswith("__") else name
-        if is_blind(function) or name in _VIEWS or (name == "getitem" and _is_basic(args[1])):
-            return function(*args, **kwargs)
-        for record in (self._create, self._change, self._derive):
-            if (result := record(name, function, args, kwargs)) is not _NOT_RECORDED:
+        call = _Call(name.strip("_") if name.startswith("__") else name, function, args, kwargs)
+        if is_blind(function) or call.makes_a_view():
+            return call.run()
+        for record in (self._record_factory, self._record_assignment, self._record_edit, self._record_copy):
+            if (result := record(call)) is not _NOT_RECORDED:
                 return result
-        return self._compute(name, function, args, kwargs)
+        return self._compute(call)
 
-    def _recipe(self, start: Law | float, dtype: Any, generator: Any) -> Recorded:
-        seed = None
-        if isinstance(start, Law):
-            seed = mix(ambient.current().seed, torch.randint(1 << 62, (), generator=generator, device="cpu").item())
-        return Recorded(start, dtype, seed=seed)
-
-    def _create(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
-        kind = name.removesuffix("_like")
-        if kind not in _FACTORIES or kwargs.keys() & {"out", "names"}:
+    def _record_factory(self, call: _Call) -> Any:
+        """Such as `torch.zeros` or `torch.randn_like`."""
+        start = _FACTORIES.get(call.name.removesuffix("_like"))
+        if start is None or call.kwargs.keys() & {"out", "names"}:
             return _NOT_RECORDED
-        options = {key: value for key, value in kwargs.items() if key != "generator"}
-        tensor = (torch.empty if kind == name else torch.empty_like)(*args, **options)
-        if not _can_be_lazy(tensor):
-            return function(*args, **kwargs)
-        return self.storages.track(tensor, self._recipe(_FACTORIES[kind], tensor.dtype, kwargs.get("generator")))
+        preview, device = _preview(call)
+        if not _can_be_lazy(preview, device):
+            return call.run()
+        tensor = self._tracker.create(tuple(preview.shape), preview.dtype, call.recipe_from(start, preview.dtype))
+        return tensor.requires_grad_(preview.requires_grad)
 
-    def _change(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
+    def _record_assignment(self, call: _Call) -> Any:
+        """`tensor[index] = number`."""
+        if call.name != "setitem" or not call.target():
+            return _NOT_RECORDED
+        tensor, index, value = call.args
+        if not (_is_basic_index(index) and _is_number(value)):
+            return _NOT_RECORDED
+        fill = _Call("fill_", torch.Tensor.fill_, (tensor[index], value), {})
+        return _NOT_RECORDED if self._record_edit(fill) is _NOT_RECORDED else None
+
+    def _record_edit(self, call: _Call) -> Any:
         """An in-place method."""
-        if not args or not isinstance(args[0], torch.Tensor) or not (pending := pending_of(tensor := args[0])):
+        storage = call.target()
+        if storage is None or (recipe := _recipe_after(call, storage)) is None:
             return _NOT_RECORDED
-        if tensor.requires_grad and torch.is_grad_enabled():
-            return _NOT_RECORDED  # PyTorch will object
-        if name == "setitem" and _is_basic(args[1]) and _is_number(args[2]):
-            return (
-                _NOT_RECORDED if self._change("fill_", None, (tensor[args[1]], args[2]), {}) is _NOT_RECORDED else None
-            )
-        old, start = pending.recipe, _overwriting(name, *args[1:], **kwargs)
-        is_all, method = pending.is_all_of(tensor), _ARITHMETIC.get(name.removeprefix("i").removesuffix("_"))
-        source = pending_of(args[1]) if name == "copy_" and isinstance(args[-1], torch.Tensor) else None
-        if is_all and start is not None:
-            new = self._recipe(start, tensor.dtype, kwargs.get("generator"))
-        elif is_all and source and source.recipe and source.is_all_of(args[1]) and pending.is_all_of(args[1]):
-            new = source.recipe  # type: ignore[assignment]
-        elif not isinstance(old, Recorded):
-            return _NOT_RECORDED
-        elif isinstance(start, float) and (rows := pending.rows_of(tensor)) is not None:
-            new = old.then("fill_", start, rows)
-        elif is_all and method and (name[0] == "i" or name[-1] == "_") and _is_scalar_call(args, kwargs):
-            new = old.then(method, args[1])
-        else:
-            return _NOT_RECORDED
-        pending.forget_values(new)
-        return tensor
+        storage.set_recipe(recipe)
+        return call.args[0]
 
-    def _derive(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
-        """A copy, a cast, or arithmetic with a number."""
-        if not args or not isinstance(args[0], torch.Tensor) or not (pending := pending_of(tensor := args[0])):
+    def _record_copy(self, call: _Call) -> Any:
+        """A new tensor from one: a clone, a cast, or arithmetic with a number."""
+        storage = call.target()
+        if storage is None or storage.recipe is None or not storage.is_covered_by(call.args[0]):
             return _NOT_RECORDED
-        recipe, dtype = pending.recipe, tensor.dtype
-        if not (recipe and pending.is_all_of(tensor)) or (tensor.requires_grad and torch.is_grad_enabled()):
-            return _NOT_RECORDED
-        if name in _CASTS:
-            sample = torch.empty((2,) * tensor.dim(), dtype=dtype)
-            if (converted := function(sample, *args[1:], **kwargs)) is sample:
-                return tensor
-            if not _can_be_lazy(converted) or (converted.dtype != dtype and not isinstance(recipe, Recorded)):
+        dtype = storage.dtype
+        if call.name in _CASTS:
+            sample = torch.empty((2,) * len(storage.shape), dtype=dtype)
+            converted = call.function(sample, *call.args[1:], **call.kwargs)
+            if converted is sample:
+                return call.args[0]
+            if not _can_be_lazy(converted, converted.device):
                 return _NOT_RECORDED
-            if converted.dtype != dtype and isinstance(recipe, Recorded):
-                recipe, dtype = recipe.then("to", converted.dtype), converted.dtype
-        elif name in _ARITHMETIC and isinstance(recipe, Recorded) and _is_scalar_call(args, kwargs):
-            recipe = recipe.then(_ARITHMETIC[name], args[1])
+            if converted.dtype == dtype:
+                return self._tracker.create(storage.shape, dtype, storage.recipe)
+            dtype = converted.dtype
+            edit: Edit | None = Edit("to", dtype)
         else:
+            edit = call.arithmetic(is_in_place=False)
+        if edit is None or not isinstance(storage.recipe, Recorded):
             return _NOT_RECORDED
-        return self.storages.track(torch.empty(pending.shape, dtype=dtype, device="cpu"), recipe)
+        return self._tracker.create(storage.shape, dtype, storage.recipe.then(edit))
 
-    def _compute(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
-        given = list(tensors_in((args[name in _SHAPES_ONLY :], kwargs)))
-        self.storages.make_whole(list({pending: None for tensor in given if (pending := pending_of(tensor))}))
-        result = function(*args, **kwargs)
+    def _compute(self, call: _Call) -> Any:
+        """Run a call on real values."""
+        read_args = call.args[1:] if call.name in _IGNORE_FIRST_VALUES else call.args
+        read = list(tensors_in((read_args, call.kwargs)))
+        self._tracker.materialize(_lazy_storages_of(read))
+        result = call.run()
         is_in_a_graph = torch.is_grad_enabled() and any(t.requires_grad and not t.is_leaf for t in tensors_in(result))
-        if name in _HAND_OUT_MEMORY or is_in_a_graph:
-            for tensor in given:  # its memory is now in use where we cannot see
-                self.storages.release(untrack(tensor))
-        elif isinstance(result, torch.Tensor) and _can_be_lazy(result) and result.nbytes >= _LEAST_TRACKED_BYTES:
-            storage = result.untyped_storage()
-            is_new = all(not is_trackable(t) or t.untyped_storage() is not storage for t in tensors_in((args, kwargs)))
-            if is_new and storage.resizable() and storage.nbytes() == result.nbytes:
-                self.storages.track(result, None)
+        if call.name in _HAND_OUT_MEMORY or is_in_a_graph:
+            for storage in _lazy_storages_of(read):  # its memory is now in use where we cannot see
+                self._tracker.make_ordinary(storage)
+        elif isinstance(result, torch.Tensor) and _can_be_lazy(result, result.device):
+            is_large = result.nbytes >= _LEAST_ADOPTED_BYTES
+            if is_large and _has_its_own_memory(result, call):
+                self._tracker.adopt(result)
         return result
 
 
-def _is_scalar_call(args: Any, kwargs: Any) -> bool:
-    return len(args) == 2 and not kwargs and _is_number(args[1])
+def _lazy_storages_of(tensors: list[Any]) -> list[LazyStorage]:
+    """Each one once."""
+    return list(dict.fromkeys(filter(None, map(lazy_storage_of, tensors))))
 
 
-def _can_be_lazy(tensor: Any) -> bool:
-    return is_trackable(tensor) and tensor.dtype in FLOATS and tensor.is_contiguous() and tensor.numel() > 0
-
-
-def _guard(weight: Any) -> Any:
+def _guard_lazy_weight(weight: Any) -> None:
     guard = Guard.of(weight)
-    guard.allow_copies(_copy)
+    guard.allow_copies(_copy_lazy_weight)
     guard.block(weight, "lazy", NO_VALUES)
-    return weight
 
 
-def _copy(weight: Any) -> Any:
-    pending = pending_of(weight)
-    assert pending
-    tensor = Storages().track(torch.empty(pending.shape, dtype=pending.dtype), pending.recipe)
-    return _guard(torch.nn.Parameter(tensor, weight.requires_grad))
+def _copy_lazy_weight(weight: Any) -> Any:
+    storage = lazy_storage_of(weight)
+    assert storage and storage.recipe
+    copy = torch.nn.Parameter(lazy_tensor(storage.shape, storage.dtype, storage.recipe), weight.requires_grad)
+    _guard_lazy_weight(copy)
+    return copy
 
 
-def _finish(storages: Storages) -> None:
-    """Guard the parameters, and compute whatever else is still wanted, such as buffers."""
-    users: dict[Pending, list[Any]] = {pending: [] for pending in storages.all}
+def _finish(tracker: Tracker) -> None:
+    """Guard the weights, and materialize whatever else is still wanted, such as buffers."""
+    views: dict[LazyStorage, list[Any]] = {storage: [] for storage in tracker.storages()}
     for found in gc.get_objects():  # a copied module's parameters pass through no hook
-        if issubclass(type(found), torch.Tensor) and (pending := pending_of(found)) in users:
-            users[pending].append(found)
-    for pending, tensors in users.items():
+        if issubclass(type(found), torch.Tensor) and (storage := lazy_storage_of(found)) in views:
+            views[storage].append(found)
+    for storage, tensors in views.items():
         # An alias such as `weight.detach()` needs the values where they are.
-        if len(tensors) == 1 and isinstance(tensors[0], torch.nn.Parameter) and pending.is_all_of(tensors[0]):
-            storages.spool(pending)
-            _guard(tensors[0])
+        if len(tensors) == 1 and isinstance(tensors[0], torch.nn.Parameter) and storage.is_covered_by(tensors[0]):
+            tracker.spool(storage)
+            _guard_lazy_weight(tensors[0])
         else:
-            pending.fill()
-            if (tensor := pending.tensor()) is not None:
-                untrack(tensor)
+            tracker.make_ordinary(storage)
 
 
 @contextlib.contextmanager
 def lazy() -> Iterator[None]:
-    """Build modules without touching their parameters' memory. `sp.from_torch` then has each rank make its slices.
+    """Build modules without memory for their parameters. `sp.from_torch` then has each rank make its slices.
 
     The values have the distributions that the constructor asks for, and the same bits under every layout. They follow
     `torch.manual_seed` and `sp.set_seed`. What cannot be made by the slice is made whole, one tensor at a time, and
     waits in a temporary file.
     """
     versions.require("torch", "2.13", "sp.torch.lazy()")  # for `redispatch_function`
-    recorder = _Recorder()
+    tracker = Tracker()
     try:
-        with recorder:
+        with _Recorder(tracker):
             yield
     finally:
-        _finish(recorder.storages)
+        _finish(tracker)

@@ -1,6 +1,6 @@
-"""The storages of lazy tensors. They are real, but their pages are untouched until something needs the values."""
+"""The storages of lazy tensors, which have no memory and no address space until something needs their values."""
 
-import mmap
+import math
 import weakref
 from typing import Any
 
@@ -8,114 +8,159 @@ import torch
 
 from shardparam.base import pages
 from shardparam.init.initializer import Initializer, Site
-from shardparam.layout.boxes import chunks, whole
-from shardparam.torch.arrays import numpy_dtype, to_torch
+from shardparam.layout.boxes import Shape, chunks, whole
+from shardparam.torch.arrays import numpy_dtype, storage_of_nans, tensor_over, to_torch
 from shardparam.torch.construction.recipes import Recorded, Spool, Spooled
-from shardparam.torch.internals import ignoring_subclasses
+from shardparam.torch.internals import ignoring_subclasses, swap_memory
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_RESIDENT_BYTES = 16 << 20  # beyond this, the tensors that were made whole longest ago go to the spool
+_RESIDENT_BYTES = 16 << 20  # beyond this, the tensors that were materialized longest ago go to the spool
 _CHUNK_ELEMENTS = 1 << 20
 
 
-class Pending:
-    """A storage that holds one contiguous tensor: by `recipe`, or if that is `None`, in its memory."""
+class LazyStorage:
+    """Follows a storage that holds one contiguous tensor. It has either a recipe or, once materialized, memory."""
 
     def __init__(self, tensor: Any, recipe: Initializer | None) -> None:
-        self.shape, self.dtype, self.recipe = tuple(tensor.shape), tensor.dtype, recipe
+        self.shape: Shape = tuple(tensor.shape)
+        self.dtype = tensor.dtype
+        self.nbytes: int = tensor.nbytes
+        self._recipe = recipe
         self._storage = weakref.ref(tensor.untyped_storage())
 
-    def is_all_of(self, tensor: Any) -> bool:
-        return tuple(tensor.shape) == self.shape and tensor.dtype == self.dtype and tensor.is_contiguous()
+    @property
+    def recipe(self) -> Initializer | None:
+        """What it will hold, or None while the values are in memory."""
+        return self._recipe
 
-    def rows_of(self, tensor: Any) -> range | None:
-        """The rows along the first dim that a view is, if it is."""
-        row = max(1, torch.Size(self.shape[1:]).numel())
-        first, size = tensor.storage_offset(), tensor.numel()
-        is_rows = self.shape and tensor.dtype == self.dtype and tensor.is_contiguous() and not first % row + size % row
-        return range(first // row, (first + size) // row) if is_rows else None
+    def is_covered_by(self, view: Any) -> bool:
+        """Whether a view is the storage's tensor, with every element in its place."""
+        return tuple(view.shape) == self.shape and view.dtype == self.dtype and view.is_contiguous()
 
-    def tensor(self) -> Any:
-        """Over the storage, if that is still alive."""
-        storage = self._storage()
-        return None if storage is None else torch.empty(0, dtype=self.dtype).set_(storage, 0, self.shape)
+    def rows_of(self, view: Any) -> range | None:
+        """The rows along the first dim that a view consists of, or None if it is anything else."""
+        if not self.shape or view.dtype != self.dtype or not view.is_contiguous():
+            return None
+        row_length = max(1, math.prod(self.shape[1:]))
+        start, stop = view.storage_offset(), view.storage_offset() + view.numel()
+        if start % row_length or stop % row_length:
+            return None
+        return range(start // row_length, stop // row_length)
 
-    def forget_values(self, recipe: Initializer) -> None:
-        """Take a recipe, and give the whole pages back to the system."""
-        self.recipe, storage = recipe, self._storage()
-        if storage is not None:
-            start = storage.data_ptr() + -storage.data_ptr() % pages.PAGE
-            size = (storage.data_ptr() + storage.nbytes() - start) // pages.PAGE * pages.PAGE
-            if size > 0:
-                pages.advise(start, size, mmap.MADV_DONTNEED)
+    def set_recipe(self, recipe: Initializer) -> None:
+        """Replace the values, and free the memory if there is any."""
+        if self._recipe is None and (storage := self._storage()) is not None:
+            pages.discard(storage.data_ptr(), self.nbytes)  # the heap would keep them
+            swap_memory(storage, storage_of_nans(self.nbytes))
+        self._recipe = recipe
 
-    def fill(self) -> None:
-        recipe, self.recipe, tensor = self.recipe, None, self.tensor()
-        if recipe is None or tensor is None:
+    def materialize(self) -> None:
+        """Give it memory, and put the recipe's values there."""
+        recipe, storage = self._recipe, self._storage()
+        if recipe is None or storage is None:
             return
+        memory = torch.UntypedStorage(self.nbytes, device="cpu")
+        tensor = tensor_over(memory, self.dtype, self.shape)
         site = Site(self.shape, numpy_dtype(self.dtype, "a lazy tensor"))
-        for box in chunks(self.shape, _CHUNK_ELEMENTS) if isinstance(recipe, Recorded) else [whole(self.shape)]:
+        boxes = chunks(self.shape, _CHUNK_ELEMENTS) if isinstance(recipe, Recorded) else [whole(self.shape)]
+        for box in boxes:
             tensor[(*box, ...)].copy_(to_torch(recipe.make(site, box)))
+        swap_memory(storage, memory)
+        self._recipe = None
+
+    def move_to(self, spool: Spool) -> None:
+        """If the values are in memory, they wait in the spool from now on."""
+        if self._recipe is None and (storage := self._storage()) is not None:
+            self.set_recipe(Spooled(spool, tensor_over(storage, self.dtype, self.shape)))
+
+    def make_ordinary(self) -> None:
+        """Materialize it for good, and stop following it."""
+        self.materialize()
+        if (storage := self._storage()) is not None:
+            _LAZY_STORAGES.pop(storage, None)
 
 
-_PENDING: "weakref.WeakKeyDictionary[Any, Pending]" = weakref.WeakKeyDictionary()
+_LAZY_STORAGES: "weakref.WeakKeyDictionary[Any, LazyStorage]" = weakref.WeakKeyDictionary()
 
 
-def pending_of(tensor: Any) -> Pending | None:
-    with ignoring_subclasses():
-        return _PENDING.get(tensor.untyped_storage()) if is_trackable(tensor) else None
-
-
-def is_trackable(tensor: Any) -> bool:
+def is_plain_and_dense(tensor: Any) -> bool:
+    """Whether it is a strided `Tensor` or `Parameter` that has a shape."""
     is_plain = type(tensor) is torch.Tensor or isinstance(tensor, torch.nn.Parameter)
-    is_made = not isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
-    return is_plain and is_made and tensor.device.type == "cpu" and tensor.layout == torch.strided
+    has_shape = not isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
+    return is_plain and has_shape and tensor.layout == torch.strided
 
 
-def untrack(tensor: Any) -> Pending | None:
+def has_cpu_storage(tensor: Any) -> bool:
+    return is_plain_and_dense(tensor) and tensor.device.type == "cpu"
+
+
+def lazy_storage_of(value: Any) -> LazyStorage | None:
+    """That of a lazy tensor or of a view of one, and None for any other value."""
     with ignoring_subclasses():
-        return _PENDING.pop(tensor.untyped_storage(), None) if is_trackable(tensor) else None
+        return _LAZY_STORAGES.get(value.untyped_storage()) if has_cpu_storage(value) else None
 
 
-class Storages:
-    """Those of one `lazy()` block."""
+def recipe_of(tensor: Any) -> Initializer | None:
+    """What a tensor will hold, if it has no values yet."""
+    storage = lazy_storage_of(tensor)
+    return storage.recipe if storage else None
+
+
+def lazy_tensor(shape: Shape, dtype: Any, recipe: Initializer) -> Any:
+    """A new tensor that has a recipe in place of memory."""
+    tensor = tensor_over(storage_of_nans(math.prod(shape) * dtype.itemsize), dtype, shape)
+    _LAZY_STORAGES[tensor.untyped_storage()] = LazyStorage(tensor, recipe)
+    return tensor
+
+
+class Tracker:
+    """Holds the lazy storages of one `lazy()` block, and keeps all but a few of them out of memory."""
 
     def __init__(self) -> None:
-        self.all: weakref.WeakSet[Pending] = weakref.WeakSet()
-        self._resident: weakref.WeakKeyDictionary[Pending, int] = weakref.WeakKeyDictionary()  # oldest first
+        self._storages: weakref.WeakSet[LazyStorage] = weakref.WeakSet()
+        self._resident: weakref.WeakKeyDictionary[LazyStorage, None] = weakref.WeakKeyDictionary()  # oldest first
         self._spool = Spool()
 
-    def track(self, tensor: Any, recipe: Initializer | None) -> Any:
-        """Note a new tensor that has a storage to itself."""
-        pending = _PENDING[tensor.untyped_storage()] = Pending(tensor, None)
-        self.all.add(pending)
-        if recipe is None:
-            self._resident[pending] = tensor.nbytes
-        else:
-            pending.forget_values(recipe)
+    def storages(self) -> list[LazyStorage]:
+        return list(self._storages)
+
+    def create(self, shape: Shape, dtype: Any, recipe: Initializer) -> Any:
+        """A new lazy tensor."""
+        tensor = lazy_tensor(shape, dtype, recipe)
+        self._storages.add(_LAZY_STORAGES[tensor.untyped_storage()])
         return tensor
 
-    def make_whole(self, pendings: list[Pending]) -> None:
+    def adopt(self, tensor: Any) -> None:
+        """Follow a tensor that has just been computed, and has a storage to itself, so that it can be spooled."""
+        storage = LazyStorage(tensor, None)
+        _LAZY_STORAGES[tensor.untyped_storage()] = storage
+        self._storages.add(storage)
+        self._resident[storage] = None
+
+    def materialize(self, storages: list[LazyStorage]) -> None:
         """Bring these into memory, and make room by spooling others."""
-        for pending in pendings:
-            self._resident.pop(pending, None)
-        resident = sum(self._resident.values())
-        for pending in list(self._resident) if resident > _RESIDENT_BYTES else ():
-            resident -= self._resident[pending]
-            self.spool(pending)
-            if resident <= _RESIDENT_BYTES // 2:
-                break
-        for pending in pendings:
-            pending.fill()
-            self._resident[pending] = torch.Size(pending.shape).numel() * pending.dtype.itemsize
+        for storage in storages:
+            self._resident.pop(storage, None)
+        self._make_room()
+        for storage in storages:
+            storage.materialize()
+            self._resident[storage] = None
 
-    def release(self, pending: Pending | None) -> None:
-        """Leave one in memory for good."""
-        if pending:
-            self._resident.pop(pending, None)
-            self.all.discard(pending)
+    def _make_room(self) -> None:
+        resident_bytes = sum(storage.nbytes for storage in self._resident)
+        if resident_bytes <= _RESIDENT_BYTES:
+            return
+        for storage in list(self._resident):
+            self.spool(storage)
+            resident_bytes -= storage.nbytes
+            if resident_bytes <= _RESIDENT_BYTES // 2:
+                return
 
-    def spool(self, pending: Pending) -> None:
-        self._resident.pop(pending, None)
-        if pending.recipe is None and (tensor := pending.tensor()) is not None:
-            pending.forget_values(Spooled(self._spool, tensor))
+    def spool(self, storage: LazyStorage) -> None:
+        self._resident.pop(storage, None)
+        storage.move_to(self._spool)
+
+    def make_ordinary(self, storage: LazyStorage) -> None:
+        """Leave it in memory for good."""
+        self._resident.pop(storage, None)
+        self._storages.discard(storage)
+        storage.make_ordinary()

@@ -125,9 +125,6 @@ class Reservation:
         self._at, self._is_released = _map_huge(self._size), False
         self.array = np.asarray(pages.Pages(self._at, self._size))
 
-    def contains(self, address: int) -> bool:
-        return self._at <= address < self._at + self._size
-
     def release(self) -> None:
         """Give the pages back. The bytes then read as NaN, so that no use of them can pass for right."""
         if not self._spare or self._spare[0].array.size != self._size:

@@ -31,12 +31,12 @@ def set_versions(tensors: Any, versions: Any) -> None:
 
 def swap_memory(first: Any, second: Any) -> None:
     """Between two storages of one size. Every tensor of one then lies in the other's memory."""
-    attrgetter("_swap_data_ptr_")(first)(second)
+    first._swap_data_ptr_(second)  # noqa: SLF001
 
 
 def count_users(storage: Any) -> int:
     """How many tensors and Python objects refer to a storage."""
-    return attrgetter("_C._storage_Use_Count")(torch)(attrgetter("_cdata")(storage))
+    return torch._C._storage_Use_Count(storage._cdata)  # noqa: SLF001
 
 
 def is_in_backward() -> bool:

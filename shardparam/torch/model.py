@@ -26,6 +26,7 @@ from shardparam.torch.inventory import Entry, Kind, refuse_overlaps, take_invent
 from shardparam.torch.module_link import ModuleLink, Tie
 from shardparam.torch.sharding.division import choose_units, owners_of_weights
 from shardparam.torch.sharding.hooks import Sharding
+from shardparam.torch.sharding.memory import MemoryPool
 from shardparam.torch.sharding.unit import Unit
 from shardparam.torch.tensor_parallel.linears import TensorParallel, split_weights
 from shardparam.torch.tensor_parallel.plan import COLUMN, PARTIAL, Planned, read_plan
@@ -145,8 +146,8 @@ def _shard(link: ModuleLink, members: list[Variable], axis: str, chosen: list[An
         if isinstance(member, Parameter) and (tie := link.ties[member.slice]).is_sharded:
             weights[owners[id(tie.tensor)]][member] = tie.tensor
     names = {module: repr(name) if name else "the root module" for name, module in link.module.named_modules()}
-    spare: list[Any] = []
-    units = {module: Unit(names[module], axis, its, spare) for module, its in weights.items()}
+    pool = MemoryPool()
+    units = {module: Unit(names[module], axis, its, pool) for module, its in weights.items()}
     by_slice = {p.slice: units[module] for module, its in weights.items() for p in its}
     for slice in by_slice:
         link.ties[slice].note_address()

@@ -5,57 +5,64 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardparam.base import allocation
 from shardparam.comm.group import Details
 from shardparam.comm.lanes import Job
 from shardparam.gradients.sharding.prefetch import Fetcher
 from shardparam.gradients.sharding.reduce_scatter import Gathering
 from shardparam.gradients.terms import Alike
 from shardparam.parameters.parameter import Parameter
-from shardparam.torch.arrays import to_torch
+from shardparam.slices.slice import Slice
+from shardparam.torch.arrays import tensor_over
 from shardparam.torch.gradients.mean import as_value
 from shardparam.torch.guards import Guard, gradient_of, own_grad, set_own_grad
 from shardparam.torch.internals import ignoring_subclasses, set_versions, version_of
+from shardparam.torch.sharding.memory import MemoryPool
 
 _ALIGNMENT = 64
 _UNWEIGHTED = Alike("a sharded module's gradients have left during backward,")
 
 
 class _FetcherInPlace(Fetcher):
-    """Its arrays keep their addresses, while their pages come and go."""
+    """Fetches into the memory of a unit's storage, where the whole weights lie side by side."""
 
-    def __init__(self, plan: Gathering, spare: list[allocation.Reservation]) -> None:
+    def __init__(self, plan: Gathering, pool: MemoryPool) -> None:
         super().__init__(plan.group, plan.split, plan.details)
-        inside = list(plan.split.values())
-        sizes = [-(-int(np.prod(s.shape)) * s.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for s in inside]
-        self.memory, starts = allocation.Reservation(sum(sizes), spare), np.cumsum([0, *sizes]).tolist()
-        self.arrays = [np.ndarray(s.shape, s.dtype, self.memory.array, at) for s, at in zip(inside, starts)]
+        self._insides = list(plan.split.values())
+        sizes = [-(-int(np.prod(s.shape)) * s.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for s in self._insides]
+        self._starts = np.cumsum([0, *sizes]).tolist()
+        self.memory = pool.memory_for(sum(sizes), len(sizes))
+
+    def tensors(self, dtypes: list[Any]) -> list[Any]:
+        """The whole weights, in the storage."""
+        places = zip(dtypes, self._insides, self._starts)
+        return [tensor_over(self.memory.storage, dtype, inside.shape, start) for dtype, inside, start in places]
 
     def take_memory(self) -> list[np.ndarray]:
-        self.memory.renew()
-        return self.arrays
+        memory = self.memory.take()
+        return [np.ndarray(s.shape, s.dtype, memory, start) for s, start in zip(self._insides, self._starts)]
 
     def give_memory_back(self, job: Job | None) -> None:
         if job:
             job.wait()
-        self.memory.release()
+        self.memory.give_back()
+
+    def edited(self) -> list[Slice]:
+        return super().edited() if self.memory.is_intact() else list(self._split)
 
 
 class Unit:
-    """The whole weights keep their addresses for good, so what autograd has saved of them is right again after each
-    fetch. Between fetches their pages go back to the system, and their versions are raised, so that autograd objects.
+    """The whole weights keep their storage for good, so what autograd has saved of them is right again after each
+    fetch. Between fetches the storage has no memory, and their versions are raised, so that autograd objects.
     A view that the program has kept then reads as NaN.
     """
 
-    def __init__(
-        self, name: str, axis: str, weights: dict[Parameter, Any], spare: list[allocation.Reservation]
-    ) -> None:
+    def __init__(self, name: str, axis: str, weights: dict[Parameter, Any], pool: MemoryPool) -> None:
         self.name, self._tensors = name, list(weights.values())
         slices, gradients = [p.slice for p in weights], [p.gradient for p in weights]
         self._world = world = slices[0].world
         details = Details.of(f"{slice.name!r} {slice.declaration}" for slice in slices)
         self._plan = Gathering(world, slices, gradients, axis, details)
-        self._fetcher = _FetcherInPlace(self._plan, spare)
+        self._fetcher = _FetcherInPlace(self._plan, pool)
         self._siblings = gradient_of(self._tensors[0]).siblings
         self._guards = [Guard.of(tensor) for tensor in self._tensors]
         self._reason = (
@@ -63,15 +70,16 @@ class Unit:
             "`with sp.torch.gathered(module):`, or choose units= so that one unit covers every use"
         )
         with ignoring_subclasses():
-            for tensor, whole in zip(self._tensors, self._fetcher.arrays):
-                tensor.data = to_torch(whole)
+            wholes = self._fetcher.tensors([tensor.dtype for tensor in self._tensors])
+            for tensor, whole in zip(self._tensors, wholes):
+                tensor.data = whole
         self._users, self._is_fetched = 0, False
         self._versions: list[int] | None = None  # those under which autograd has saved the present values
         self._block()
 
     def holds(self, tensor: Any) -> bool:
         """Whether a tensor lies in the unit's memory."""
-        return tensor.layout == torch.strided and self._fetcher.memory.contains(tensor.data_ptr())
+        return tensor.layout == torch.strided and tensor.untyped_storage() is self._fetcher.memory.storage
 
     def open(self, call: str, is_kept_good: bool) -> None:
         """Collective along the axis, unless the unit is open. What it has kept will do if that `is_kept_good`."""
@@ -91,6 +99,7 @@ class Unit:
                 raise guard.refusal(call)
         with self._world.operation:
             self._fetcher.fetch(self._plan.group, call, keep=is_kept_good)
+        self._fetcher.memory.attach()
         with ignoring_subclasses():
             if self._versions:
                 set_versions(self._tensors, self._versions)

@@ -31,7 +31,7 @@ def set_versions(tensors: Any, versions: Any) -> None:
 
 def swap_memory(first: Any, second: Any) -> None:
     """Between two storages of one size. Every tensor of one then lies in the other's memory."""
-    first._swap_data_ptr_(second)  # noqa: SLF001
+    first._swap_data_ptr_(second)
 
 
 def count_users(storage: Any) -> int:

@@ -22,6 +22,7 @@ class Mark(NamedTuple):
         return f"{self.features} {self.shown_with}".strip()
 
 
+_NO_GRAPH = "a unit whose output needs a gradient on only some ranks is fetched for backward on only those"
 _OUTSIDE = "a split weight cannot be used outside its unit or its Linear"
 _TRUSTED_PLAN = "the features between a column and its row stay split, whatever runs there"
 
@@ -30,6 +31,8 @@ MARKS = [
     Mark("interrupt_in_forward", WITH_SHARDING, "a KeyboardInterrupt leaves its units open"),
     Mark("keep_a_view_of_a_weight", WITH_SHARDING, "a view that outlives its unit's forward reads as NaN"),
     Mark("loss_from_a_hook_alone", WITH_SHARDING, "a unit is not fetched for a tensor that left it unseen"),
+    Mark("offsets_on_some_replicas train_only_the_offsets", WITH_SHARDING, _NO_GRAPH),
+    Mark("offsets_on_some_replicas freeze_and_thaw", WITH_SHARDING, _NO_GRAPH, shown_with="train_only_the_offsets"),
     Mark("gradient_penalty", WITH_SHARDING, "a unit is not fetched for a second derivative"),
     Mark("penalty_on_the_weights", KINDS - {REPLICATED}, _OUTSIDE),
     Mark("layers_called_directly", KINDS - {REPLICATED}, _OUTSIDE),

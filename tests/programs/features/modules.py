@@ -117,3 +117,9 @@ def freeze_and_thaw(run, rng):
     is_by_parameter = run.is_split and rng.random() < 0.5
     for name, weight in run.weights.items():
         (run.params[name] if is_by_parameter else weight).requires_grad = name not in frozen
+
+
+@feature(Phase.BETWEEN)
+def train_only_the_offsets(run, rng):
+    for name, weight in run.weights.items():
+        weight.requires_grad_(name.endswith(("offset", "temperature")))

@@ -23,10 +23,12 @@ class Mark(NamedTuple):
 
 
 _NO_GRAPH = "a unit whose output needs a gradient on only some ranks is fetched for backward on only those"
+_NOT_SERVED = "the other ranks leave their clip before one rank has asked for a gradient's values"
 _OUTSIDE = "a split weight cannot be used outside its unit or its Linear"
 _TRUSTED_PLAN = "the features between a column and its row stay split, whatever runs there"
 
 MARKS = [
+    Mark("one_rank_reads_before_a_clip", KINDS, _NOT_SERVED, shown_with="backward"),
     # Modules that do what the hooks do not expect.
     Mark("interrupt_in_forward", WITH_SHARDING, "a KeyboardInterrupt leaves its units open"),
     Mark("keep_a_view_of_a_weight", WITH_SHARDING, "a view that outlives its unit's forward reads as NaN"),

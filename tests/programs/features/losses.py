@@ -32,7 +32,7 @@ def plain_loss(run, batch):
     return _score(run.model(batch.tokens))
 
 
-@feature(Phase.LOSS)
+@feature(Phase.LOSS, uses=["other units for each batch"])
 def skipped_and_repeated_blocks(run, batch):
     rng = batch.common_rng()
     blocks = tuple(rng.integers(0, DEPTH, rng.integers(5)).tolist())
@@ -99,7 +99,7 @@ def penalty_on_the_weights(run, batch):
     return plain_loss(run, batch) + 0.01 * sum(weight.square().sum() for weight in run.model.parameters())
 
 
-@feature(Phase.LOSS)
+@feature(Phase.LOSS, uses=["other units for each batch"])
 def layers_called_directly(run, batch):
     model = run.model
     return _score(model.blocks[batch.seed % DEPTH].up(model.table(batch.tokens)) * model.temperature)

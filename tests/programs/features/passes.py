@@ -163,8 +163,9 @@ def accumulate_after_a_failed_loop(run, rng):
     accumulate(run, rng)
 
 
-@feature(Phase.LOOP, uses=["accumulate"])
+@feature(Phase.LOOP, uses=["accumulate"], rules_out=["other units for each batch"])
 def sp_torch_backward(run, rng):
+    """A replica with fewer micro-batches repeats its last, which must run the same units as the others' next."""
     batches = _draw_micro_batches(run, rng, _unequal_counts(run, rng, least=1), least_weight=1)
     if run.is_split:
         loss = sp.torch.backward(run.trainer.optimizer, run.loss, run.own(batches), weight=lambda batch: batch.weight)

@@ -36,7 +36,7 @@ def swap_memory(first: Any, second: Any) -> None:
 
 def count_users(storage: Any) -> int:
     """How many tensors and Python objects refer to a storage."""
-    return torch._C._storage_Use_Count(storage._cdata)  # noqa: SLF001
+    return _storage_uses(storage._cdata)  # noqa: SLF001
 
 
 def is_in_backward() -> bool:
@@ -59,7 +59,7 @@ def tensors_sharing_memory(tensor: Any) -> int:
     with torch.inference_mode(False), torch.enable_grad():
         # A graph that is still alive owns it through this node, so one is counted whether or not there is a graph.
         node = torch.autograd.graph.get_gradient_edge(tensor).node if tensor.requires_grad else None
-    owners = _storage_uses(tensor.untyped_storage()._cdata) + tensor._use_count()  # noqa: SLF001
+    owners = count_users(tensor.untyped_storage()) + tensor._use_count()  # noqa: SLF001
     return owners - (node is not None)
 
 

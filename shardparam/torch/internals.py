@@ -16,7 +16,7 @@ tree_leaves, tree_map = attrgetter("tree_leaves", "tree_map")(attrgetter("utils.
 CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # from 2.12
 forbid_writes = attrgetter("_C._set_throw_on_mutable_data_ptr")(torch)  # to the memory of a tensor's storage
 _SETS_MANY_VERSIONS = is_at_least("torch", "2.7")
-_storage_uses = getattr(attrgetter("_C")(torch), "_storage_Use_Count", None)
+_storage_uses: Any = getattr(attrgetter("_C")(torch), "_storage_Use_Count", None)
 _backward_number = attrgetter("_C._current_graph_task_id")(torch)
 
 

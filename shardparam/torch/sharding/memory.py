@@ -134,6 +134,7 @@ class _ReservedMemory(UnitMemory):
 
     def take(self) -> np.ndarray:
         self._reservation.renew()
+        self._reservation.array.fill(allocation.NAN_BYTE)  # a view would show what the pages held, during a prefetch
         return self._reservation.array
 
     def attach(self) -> None:

@@ -14,9 +14,10 @@ import torch
 from shardparam.base import ambient
 from shardparam.comm.lanes import Job
 from shardparam.torch.guards import Guard, find_guard
-from shardparam.torch.internals import registries
+from shardparam.torch.internals import never_compiled, registries
 
 
+@never_compiled
 def _before_any_forward(module: Any, _: Any) -> None:
     """An extension's kernel takes a weight without asking its class."""
     for weight in registries(module)[0].values():

@@ -14,6 +14,7 @@ from shardparam.comm.communicator import Communicator
 from shardparam.gradients.terms import Alike
 from shardparam.torch.arrays import to_torch
 from shardparam.torch.guards import gradient_of
+from shardparam.torch.internals import never_compiled
 
 
 def _run(function: Map | None, x: Any) -> Any:
@@ -31,6 +32,7 @@ class _Linear(torch.autograd.Function):
         return _run(forward, x)
 
     @staticmethod
+    @never_compiled
     def backward(context: Any, gradient: Any) -> Any:
         return _Linear.apply(gradient, *context.maps), None, None
 
@@ -54,6 +56,7 @@ def _note_mixing(node: Any, comm: Communicator, name: str) -> None:
         node.register_prehook(tell_modules)
 
 
+@never_compiled
 def _apply_and_watch(make_pair: Callable[..., Pair], x: Any, comm: Communicator, *arguments: Any) -> Any:
     result = _apply(make_pair, x, comm, *arguments)
     if result is not x and "same" not in arguments:  # that backward sends nothing
@@ -61,6 +64,7 @@ def _apply_and_watch(make_pair: Callable[..., Pair], x: Any, comm: Communicator,
     return result
 
 
+@never_compiled
 def _apply(make_pair: Callable[..., Pair], x: Any, *arguments: Any) -> Any:
     if not isinstance(x, torch.Tensor):
         raise WrongTypeError(f"sp.torch.{make_pair.__name__} takes a tensor, not {type(x).__name__}")
@@ -79,10 +83,12 @@ class _Exchange(torch.autograd.Function):
         return tuple(map(to_torch, comm.exchange([piece.resolve_neg() for piece in pieces])))
 
     @staticmethod
+    @never_compiled
     def backward(context: Any, *gradients: Any) -> Any:
         return None, *_Exchange.apply(context.comm, *gradients)
 
 
+@never_compiled
 def exchange(pieces: Iterable[Any], comm: Communicator) -> list[Any]:
     """Collective over `comm`: send `pieces[j]` to rank `j`, and return what arrives. The gradients go back.
 

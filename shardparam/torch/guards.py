@@ -1,7 +1,8 @@
 """`Guard`: decides what the program sees of a weight, by giving the tensor another class.
 
 The weight stays the same object, so ties and references hold. A *tracked* class only stands in for `grad`. A *guarded*
-one also sees every use of the values: it waits if they are on their way, and refuses if there are none or too few.
+one also sees every use of the values: it waits if they are on their way, fetches them if this rank has only a slice,
+and refuses if there are none. An *open* one sees the uses of a sharded weight in its own unit's forward.
 """
 
 import contextlib
@@ -12,58 +13,22 @@ from typing import Any
 
 import torch
 
-from shardparam.torch.internals import ignoring_subclasses, tree_leaves
+from shardparam.torch.internals import compiled_only_inline, ignoring_subclasses, never_compiled
+from shardparam.torch.uses import Watched, changes_nothing, run
 
 _GUARD = "shardparam_guard"
-_SHOW_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag"}  # the properties that do
-_BLIND = {
-    *("size", "dim", "ndimension", "numel", "nelement", "element_size", "stride", "storage_offset", "is_contiguous"),
-    *("is_floating_point", "is_complex", "is_signed", "is_inference", "is_shared", "get_device", "requires_grad_"),
-    *("register_hook", "register_post_accumulate_grad_hook", "_has_compatible_shallow_copy_type"),
-    *("__len__", "__hash__", "__dir__"),
-}
-MAKE_OTHERS = {
-    *("new_zeros", "new_ones", "new_empty", "new_full", "new_tensor"),
-    *("empty_like", "zeros_like", "ones_like", "full_like"),
-}
-_CONVERT = {"to", "cpu", "type", "type_as", "float", "double", "half", "bfloat16"}
-
-
-def name_of(function: Any) -> str:
-    """For a property's getter or setter, the property's."""
-    name = getattr(function, "__name__", "")
-    return getattr(function.__self__, "__name__", name) if name in ("__get__", "__set__") else name
-
-
-def is_blind(function: Any) -> bool:
-    """Whether a function of PyTorch's neither reads nor writes the values of its tensors, nor hands them out."""
-    name = name_of(function)
-    return name in _BLIND or (getattr(function, "__name__", "") in ("__get__", "__set__") and name not in _SHOW_VALUES)
-
-
-def changes_nothing(tensor: Any, function: Any, args: Any, kwargs: Any) -> bool:
-    """As `module.to("cpu")`, which converts each weight to itself and assigns that to its `data`."""
-    name = name_of(function)
-    if name == "data":
-        return len(args) == 2 and args[1] is tensor
-    if name not in _CONVERT or not args or args[0] is not tensor or kwargs.get("copy"):
-        return False
-    with ignoring_subclasses():
-        # PyTorch takes "cpu:0" for another device than "cpu", and would copy.
-        sample = torch.empty((1,) * tensor.dim(), dtype=tensor.dtype)
-        converted = function(sample, *args[1:], **kwargs)
-        is_alike = isinstance(converted, torch.Tensor) and (converted.dtype, converted.is_cpu) == (sample.dtype, True)
-        return is_alike and not any(arg is True for arg in args[3:])
 
 
 class Guard:
-    """What is known of one weight: why it cannot be used just now, and what stands for its gradient."""
+    """What is known of one weight: why it cannot be used as it is just now, and what stands for its gradient."""
 
     def __init__(self, tensor: Any) -> None:
         self.name = "a weight"
         self.link: Any = None  # of a module that is split
         self.reasons: dict[str, str] = {}  # by kind; each follows "cannot use <name>"
         self.gradient: Any = None  # the `WeightGradient` that stands for `grad`
+        self.split: Any = None  # the `SplitWeight` that serves its uses while a reason is "shard" or "split"
+        self._is_open = False
         self.copy: Callable[[Any], Any] | None = None  # makes the deep copy of a weight that has no values yet
         self.await_values: Callable[[], object] | None = None  # while they are on their way
         self._plain = next(cls for cls in type(tensor).__mro__ if not issubclass(cls, _Tracked))
@@ -81,15 +46,23 @@ class Guard:
         self.name, self.gradient, self.link, self.copy = name, gradient, link, None
         self._choose_class(tensor)
 
+    @never_compiled
     def block(self, tensor: Any, kind: str, reason: str) -> None:
         self.reasons[kind] = reason
+        self._is_open = self._is_open and kind != "shard"
         self._choose_class(tensor)
 
+    @never_compiled
     def lift(self, tensor: Any, kind: str) -> str | None:
         """Drops a reason, and returns it."""
         reason = self.reasons.pop(kind, None)
         self._choose_class(tensor)
         return reason
+
+    def open(self, tensor: Any) -> None:
+        """Lifts "shard" for the forward of the weight's unit, which still learns of each use."""
+        self._is_open = True
+        self.lift(tensor, "shard")
 
     def delay(self, tensor: Any, await_values: Callable[[], object] | None) -> None:
         """Makes every use of the weight call this first, until it is called with `None`."""
@@ -99,6 +72,8 @@ class Guard:
     def _choose_class(self, tensor: Any) -> None:
         if self.reasons or self.await_values:
             tensor.__class__ = _subclass(self._plain, _Guarded)  # type: ignore[arg-type]
+        elif self._is_open:
+            tensor.__class__ = _subclass(self._plain, _Open)  # type: ignore[arg-type]
         else:
             tensor.__class__ = _subclass(self._plain, _Tracked) if self.gradient else self._plain  # type: ignore[arg-type]
 
@@ -106,6 +81,8 @@ class Guard:
     def set_aside(self, tensor: Any, use: str) -> Iterator[None]:
         """Inside it the weight is an ordinary one, so that a copy of it is too."""
         self.check(use)
+        if self.reasons:
+            raise self.refusal(use)
         tensor.__class__ = self._plain
         delattr(tensor, _GUARD)
         try:
@@ -115,10 +92,10 @@ class Guard:
             self._choose_class(tensor)
 
     def check(self, use: str) -> None:
-        """Returns once the weight's values may be used, or raises."""
+        """Returns once the weight's values are there or can be fetched, or raises."""
         if self.await_values:
             self.await_values()
-        if self.reasons:
+        if "lazy" in self.reasons:
             raise self.refusal(use)
 
     def refusal(self, use: str) -> RuntimeError:
@@ -141,14 +118,14 @@ _GRAD = torch.Tensor.grad
 
 def own_grad(tensor: Any) -> Any:
     """What PyTorch keeps, whatever a guard shows."""
-    if not isinstance(tensor, _Guarded):
+    if not isinstance(tensor, Watched):
         return _GRAD.__get__(tensor)
     with ignoring_subclasses():
         return _GRAD.__get__(tensor)
 
 
 def set_own_grad(tensor: Any, grad: Any) -> None:
-    if not isinstance(tensor, _Guarded):
+    if not isinstance(tensor, Watched):
         _GRAD.__set__(tensor, grad)
         return
     with ignoring_subclasses():
@@ -202,30 +179,35 @@ class _Tracked:
             return rebuild, tuple(dict(a) if a is vars(self) else a for a in arguments), *rest
 
 
-class _Guarded(_Tracked):
+class _Guarded(_Tracked, Watched):
     """The members of a guarded weight's class."""
 
     __slots__ = ()
 
+    def shardparam_source(self, use: str | None) -> Any:
+        guard = vars(self)[_GUARD]
+        if use is not None:
+            guard.check(use)
+        return guard.split if isinstance(self, Watched) else None  # the wait may have changed its class
+
+
+class _Open(_Guarded):
+    """The members of an open weight's class. It has its values, so `torch.compile` may put it into a graph."""
+
+    __slots__ = ()
+
     @classmethod
+    @compiled_only_inline
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, name_of(function)
-        with ignoring_subclasses():
-            # In `x.type_as(weight)` only the weight's dtype counts.
-            is_model = name in ("type_as", "to") and not isinstance(args[0], _Guarded)
-            if is_blind(function) or name in MAKE_OTHERS or is_model:
-                return function(*args, **kwargs)
-        weights = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Guarded)]
-        if changes_nothing(weights[0], function, args, kwargs):
-            return None if name == "data" else weights[0]
-        for weight in weights:
-            vars(weight)[_GUARD].check(name)
-        return function(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() and all(other is cls or other is torch.Tensor for other in types):
+            with ignoring_subclasses():
+                return function(*args, **(kwargs or {}))
+        return run(function, types, args, kwargs or {})
 
 
 @functools.cache
 def _subclass(plain: type, members: type) -> type:
-    name = plain.__name__ if members is _Tracked else f"Guarded{plain.__name__}"
+    name = plain.__name__ if members is _Tracked else f"{members.__name__.lstrip('_')}{plain.__name__}"
     own = {key: value for cls in reversed(members.__mro__[:-1]) for key, value in vars(cls).items()}
     for key in ("__slots__", "__module__", "__doc__", "__static_attributes__", "__firstlineno__"):
         own.pop(key, None)

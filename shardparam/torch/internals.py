@@ -1,7 +1,9 @@
 """What we need of PyTorch that has no public name, in one place. Its own FSDP and checkpointing use the same."""
 
+import functools
+from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,7 +19,9 @@ CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # from 2.12
 forbid_writes = attrgetter("_C._set_throw_on_mutable_data_ptr")(torch)  # to the memory of a tensor's storage
 _SETS_MANY_VERSIONS = is_at_least("torch", "2.7")
 _storage_uses: Any = getattr(attrgetter("_C")(torch), "_storage_Use_Count", None)
-_backward_number = attrgetter("_C._current_graph_task_id")(torch)
+backward_number = attrgetter("_C._current_graph_task_id")(torch)  # of the run of autograd's engine
+_has_storage, _is_alias_of = attrgetter("_has_storage", "_is_alias_of")(attrgetter("_C")(torch))
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def set_versions(tensors: Any, versions: Any) -> None:
@@ -40,7 +44,7 @@ def count_users(storage: Any) -> int:
 
 
 def is_in_backward() -> bool:
-    return _backward_number() != -1
+    return backward_number() != -1
 
 
 def registries(module: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
@@ -63,9 +67,47 @@ def tensors_sharing_memory(tensor: Any) -> int:
     return owners - (node is not None)
 
 
+def share_memory(first: Any, second: Any) -> bool:
+    """Whether a tensor of any kind lies in the storage of a second, dense one."""
+    return _has_storage(first) and _is_alias_of(first, second)
+
+
+def wrap_calls(module: Any, wrapper: Callable[..., Any]) -> None:
+    """Makes `module(...)` run `wrapper(run_module, ...)`, where `run_module` includes the module's hooks."""
+    for name in ("_call_impl", "_compiled_call_impl"):
+        if (run_module := getattr(module, name)) is not None:
+            vars(module)[name] = functools.partial(wrapper, run_module)
+
+
+def _skip_frames(function: Function, with_callees: bool) -> Function:
+    """`torch.compile` makes no graph that starts in this function. The public way takes two seconds to import."""
+    frames = attrgetter("_C._dynamo.eval_frame")(torch)
+    if hasattr(frames, "set_code_exec_strategy"):  # from 2.7
+        actions, strategy = attrgetter("_FrameAction", "_FrameExecStrategy")(frames)
+        callees = actions.SKIP if with_callees else actions.DEFAULT
+        frames.set_code_exec_strategy(function.__code__, strategy(actions.SKIP, callees))
+    return function
+
+
+def compiled_only_inline(function: Function) -> Function:
+    """A graph may take in this function, but none starts in it or in what it calls."""
+    return _skip_frames(function, with_callees=True)
+
+
+def outside_graphs(function: Function) -> Function:
+    """A graph breaks at this function, though what it calls may be compiled."""
+    vars(function)["_torchdynamo_disable"] = True
+    return _skip_frames(function, with_callees=False)
+
+
+def never_compiled(function: Function) -> Function:
+    """Keeps `torch.compile` out of a function and all that it calls."""
+    return compiled_only_inline(outside_graphs(function))
+
+
 def is_being_traced() -> bool:
     """Whether `torch.compile` is looking at the program, and not running it."""
-    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None  # noqa: SLF001
+    return torch.compiler.is_dynamo_compiling() or torch._guards.TracingContext.try_get() is not None  # noqa: SLF001
 
 
 def new_wrapper(cls: type, shape: Any, dtype: Any) -> Any:

@@ -28,6 +28,7 @@ from shardparam.torch.sharding.division import choose_units, owners_of_weights
 from shardparam.torch.sharding.hooks import Sharding
 from shardparam.torch.sharding.memory import MemoryPool
 from shardparam.torch.sharding.unit import Unit
+from shardparam.torch.split_weight import fetch_on_use
 from shardparam.torch.tensor_parallel.linears import TensorParallel, split_weights
 from shardparam.torch.tensor_parallel.plan import COLUMN, PARTIAL, Planned, read_plan
 
@@ -125,6 +126,8 @@ def _link(module: Any, entries: list[Entry], members: list[Variable], shard: str
             member.use_gradient(
                 _gradient_so_far(slice, tie) or link.gradients.add(slice, tie.tensor, tie.is_sharded, split_by)
             )
+            if member.layout:
+                fetch_on_use(slice, tie.tensor, [owner for owner, _ in tie.entry.places])
         if member.is_init and tie.entry.kind is not Kind.EXTRA:
             tie.note_memory(is_borrowed=True)
     return link

@@ -128,8 +128,6 @@ class ModuleLink(Link):
         )
 
     def follow_model(self) -> None:
-        if self.sharding:
-            self.sharding.abandon_backward()
         with ignoring_subclasses():
             for slice, tie in self.ties.items():
                 self._follow(slice, tie)

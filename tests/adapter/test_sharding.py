@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 from expect import close
 from torch_models import (
@@ -70,9 +71,8 @@ def test_training_resumes_on_another_number_of_ranks(tmp_path):
 def test_misuse_is_refused_by_name():
     model = build("plain")
     optimizer, batch = sp.optim.SGD(sp.from_torch(model, shard="dp"), 0.1), batch_for("plain", 0)
-    for misuse in (lambda: model.table.weight.sum(), lambda: model.head(torch.ones(7).double()), model.state_dict):
-        with pytest.raises(RuntimeError, match=r"table\.weight.*sp\.torch\.gathered"):
-            misuse()
+    with pytest.raises(RuntimeError, match=r"table\.weight.*sp\.torch\.gathered"):
+        model.state_dict()
     with pytest.raises(ValueError, match="already"):
         sp.from_torch(model)
     with pytest.raises(RuntimeError, match="was changed inside"), sp.torch.gathered(model):
@@ -117,7 +117,7 @@ class Leaky(torch.nn.Linear):
 
 
 @pytest.mark.ranks(2)
-def test_what_a_unit_hands_out_is_right_or_nan():
+def test_what_a_unit_hands_out_is_right():
     def make():
         torch.manual_seed(0)
         return torch.nn.Sequential(Leaky(3, 3).double())
@@ -133,7 +133,7 @@ def test_what_a_unit_hands_out_is_right_or_nan():
     assert_same_weights(model, reference, 1e-12)
     with torch.no_grad():
         model(torch.ones(3).double())
-        assert model[0].hidden[0].isnan().all()
+        close(model[0].hidden[0].clone(), reference[0].weight[0])
 
 
 @pytest.mark.ranks(2)
@@ -146,7 +146,7 @@ def test_no_edit_of_a_temporary_copy_is_lost():
         copy.deepcopy(model)
 
     def decay(module, _):
-        module.weight.data.mul_(0.9)
+        np.from_dlpack(module.weight.detach())[:] *= 0.9
 
     model[0].register_forward_pre_hook(decay)
     with pytest.raises(RuntimeError, match=r"'0\.weight' was changed in place"):

@@ -65,14 +65,6 @@ def test_a_plan_that_cannot_work_is_refused(make, plan, message):
 
 
 @pytest.mark.ranks(2)
-def test_a_split_weight_is_used_only_by_its_linear():
-    layer = torch.nn.TransformerEncoderLayer(8, 2, 8)
-    sp.from_torch(layer, tensor_parallel="tp", plan={"linear1": "column", "linear2": "row", "*.out_proj": "row"})
-    with pytest.raises(RuntimeError, match=r"out_proj.weight.*outside the forward"):
-        layer(torch.ones(3, 8))
-
-
-@pytest.mark.ranks(2)
 @pytest.mark.parametrize("through_root", [False, True])
 def test_ranks_along_the_axis_need_the_same_inputs(through_root):
     model = build("llama")

@@ -84,7 +84,7 @@ def test_a_kept_view_never_shows_another_layer(make_view, either_memory):
     for _ in range(3):
         model(torch.zeros(1, 70)).sum().backward()
         optimizer.step()
-    assert seen == {"2.0", "nan"}
+    assert seen == {"2.0"}
 
 
 @pytest.mark.ranks(2)
@@ -98,18 +98,6 @@ def test_an_array_outlives_its_module(make_view):
     del model
     gc.collect()
     assert not (np.abs(views[0]) > 1).any()
-
-
-@pytest.mark.ranks(2)
-def test_a_write_through_a_kept_view_raises_and_reaches_no_other():
-    model = numbered_layers()
-    sp.from_torch(model, shard="dp")
-    views = keep_views_of_the_second(model, torch.t)
-    with torch.no_grad():
-        model(torch.zeros(1, 70))
-    with pytest.raises(RuntimeError):
-        views[0].zero_()
-    assert views[0].isnan().all()
 
 
 @pytest.mark.ranks(2)

@@ -5,7 +5,7 @@ Whoever mends a fault deletes its mark, and the random programs then use those f
 
 from typing import NamedTuple
 
-from programs.splits import KINDS, REPLICATED, WITH_SHARDING, WITH_TENSOR_PARALLELISM
+from programs.splits import KINDS, WITH_SHARDING, WITH_TENSOR_PARALLELISM
 
 
 class Mark(NamedTuple):
@@ -24,20 +24,13 @@ class Mark(NamedTuple):
 
 _NO_GRAPH = "a unit whose output needs a gradient on only some ranks is fetched for backward on only those"
 _NOT_SERVED = "the other ranks leave their clip before one rank has asked for a gradient's values"
-_OUTSIDE = "a split weight cannot be used outside its unit or its Linear"
 _TRUSTED_PLAN = "the features between a column and its row stay split, whatever runs there"
 
 MARKS = [
     Mark("one_rank_reads_before_a_clip", KINDS, _NOT_SERVED, shown_with="backward"),
-    # Modules that do what the hooks do not expect.
-    Mark("interrupt_in_forward", WITH_SHARDING, "a KeyboardInterrupt leaves its units open"),
-    Mark("keep_a_view_of_a_weight", WITH_SHARDING, "a view that outlives its unit's forward reads as NaN"),
-    Mark("loss_from_a_hook_alone", WITH_SHARDING, "a unit is not fetched for a tensor that left it unseen"),
     Mark("offsets_on_some_replicas train_only_the_offsets", WITH_SHARDING, _NO_GRAPH),
     Mark("offsets_on_some_replicas freeze_and_thaw", WITH_SHARDING, _NO_GRAPH, shown_with="train_only_the_offsets"),
-    Mark("gradient_penalty", WITH_SHARDING, "a unit is not fetched for a second derivative"),
-    Mark("penalty_on_the_weights", KINDS - {REPLICATED}, _OUTSIDE),
-    Mark("layers_called_directly", KINDS - {REPLICATED}, _OUTSIDE),
+    Mark("layers_called_directly", WITH_TENSOR_PARALLELISM, "a column gives only this rank's features"),
     Mark("softmax_between_column_and_row", WITH_TENSOR_PARALLELISM, _TRUSTED_PLAN),
     Mark("unplanned_weight_between_column_and_row", WITH_TENSOR_PARALLELISM, _TRUSTED_PLAN),
 ]

@@ -25,7 +25,8 @@ from shardparam.torch.construction.storage import (
     lazy_storage_of,
     lazy_tensor,
 )
-from shardparam.torch.guards import Guard, is_blind, name_of
+from shardparam.torch.guards import Guard
+from shardparam.torch.uses import is_blind, name_of
 
 NO_VALUES = "before it has values; pass the module to sp.from_torch, and then call init_data() or sp.load on the result"
 

@@ -10,9 +10,9 @@ from shardparam.base.dtypes import NAMES
 from shardparam.base.errors import CollectiveError
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.in_place import Tagged
-from shardparam.torch.distributed.private_names import never_compiled
 from shardparam.torch.distributed.tensors import as_memory, shapes_fit
 from shardparam.torch.distributed.work import Request
+from shardparam.torch.internals import never_compiled
 
 
 class Messages:

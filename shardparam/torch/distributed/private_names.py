@@ -20,14 +20,6 @@ forget_group_names = attrgetter("_unregister_all_process_groups")(_C10D)
 Store = _C10D.Store
 
 
-def never_compiled(function: Callable[..., Any]) -> Any:
-    """Keeps `torch.compile` out of a function and all that it calls. The public way takes two seconds to import."""
-    frames = attrgetter("_C._dynamo.eval_frame")(torch)
-    skip = attrgetter("_FrameAction.SKIP")(frames)
-    frames.set_code_exec_strategy(function.__code__, attrgetter("_FrameExecStrategy")(frames)(skip, skip))
-    return function
-
-
 def has_own_dispatch(tensor: Any) -> bool:
     """Whether it is a subclass that computes by itself, and so may have no memory of its own."""
     return _dispatch_of(type(tensor)) is not _dispatch_of(torch.Tensor)

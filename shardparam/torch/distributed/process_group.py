@@ -15,8 +15,9 @@ from shardparam.runtime.second_thread import SecondThread
 from shardparam.runtime.watch import WatchedTransport
 from shardparam.torch.distributed.collectives import Collectives
 from shardparam.torch.distributed.messages import Messages
-from shardparam.torch.distributed.private_names import GroupHooks, never_compiled
+from shardparam.torch.distributed.private_names import GroupHooks
 from shardparam.torch.distributed.work import Moving, Request
+from shardparam.torch.internals import never_compiled
 
 NAME = "shardparam"
 _DEFAULT_GROUP = "0"  # PyTorch numbers groups as they are made

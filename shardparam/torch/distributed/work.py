@@ -12,7 +12,7 @@ from shardparam.base.errors import CollectiveError
 from shardparam.base.threads import OWN_PREFIX
 from shardparam.comm.lanes import Job, Work
 from shardparam.runtime.watch import WatchedTransport
-from shardparam.torch.distributed.private_names import never_compiled
+from shardparam.torch.internals import never_compiled
 
 _FAILURE_POLL_SECONDS = 0.1
 # DDP waits for a future in C++, where no lane can advance, so a thread must complete it. It starts on first use.

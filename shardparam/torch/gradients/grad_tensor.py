@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import torch
 
 from shardparam.torch.gradients.mean import Edit
-from shardparam.torch.guards import MAKE_OTHERS, changes_nothing, is_blind, name_of
 from shardparam.torch.internals import ignoring_subclasses, new_wrapper, tree_leaves, tree_map
+from shardparam.torch.uses import MAKE_OTHERS, changes_nothing, is_blind, name_of
 
 
 class Source(Protocol):

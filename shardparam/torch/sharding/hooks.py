@@ -1,21 +1,31 @@
 """ZeRO-3 through hooks: when each unit is made whole, and when its gradients leave.
 
 Ranks must do both in the same order, even if some weights get no gradient on some of them. So nothing here waits for
-a unit's gradients. Autograd runs later nodes first: when it reaches the output of one call, it has finished every
-call that began after that one ended.
+a unit's gradients. Autograd runs later nodes first: when it reaches a result of one call, it has finished every call
+that began after that one ended.
 """
 
 import functools
 import itertools
+import math
 import weakref
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from shardparam.slices.slice import Slice
 from shardparam.torch.arrays import tensors_in, with_copies
-from shardparam.torch.internals import at_end_of_backward, base_of, is_in_backward
+from shardparam.torch.internals import (
+    at_end_of_backward,
+    backward_number,
+    base_of,
+    ignoring_subclasses,
+    is_in_backward,
+    never_compiled,
+    outside_graphs,
+    wrap_calls,
+)
 from shardparam.torch.module_link import ModuleLink
 from shardparam.torch.sharding.unit import Unit
 
@@ -23,49 +33,57 @@ from shardparam.torch.sharding.unit import Unit
 class _Call:
     """One run of a unit's forward, with the ticks at which it began and ended."""
 
-    def __init__(self, unit: Unit, start: int, before: list[Any]) -> None:
-        self.unit, self.start, self.end, self.before = unit, start, start, before
-        self.has_begun_backward = False
+    def __init__(self, unit: Unit, start: int) -> None:
+        self.unit, self.start, self.end = unit, start, math.inf
+        self.has_graph = False
+        self.begun_in: _Backward | None = None
 
 
-def _nodes(value: Any) -> list[Any]:
+class _Backward:
+    """One run of autograd's engine. A reentrant activation checkpoint starts another inside it."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.late: set[Unit] = set()  # those that have got a gradient outside their turn
+
+
+class _Holding(torch.autograd.Function):
+    """Passes a gradient on, and keeps an object alive for as long as any graph that is built on it."""
+
+    @staticmethod
+    def forward(context: Any, gradient: Any, anchor: Any, held: object) -> Any:
+        context.held = held
+        return gradient.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> Any:
+        return gradient, None, None
+
+
+def _nodes(tensors: Iterable[Any]) -> list[Any]:
     """Where the gradients of these tensors enter the graph. An in-place edit of a view would bypass the view's node."""
-    tensors = [found for tensor in tensors_in(value) for found in (tensor, base_of(tensor)) if found is not None]
-    return [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
+    with ignoring_subclasses():
+        nodes = [found.grad_fn for tensor in tensors for found in (tensor, base_of(tensor)) if found is not None]
+    return [node for node in nodes if node is not None]
 
 
-def _own_modules(module: Any, units: Container[Any]) -> Iterator[Any]:
-    yield module
-    for child in module.children():
-        if child not in units:
-            yield from _own_modules(child, units)
-
-
-def _stored(modules: list[Any]) -> list[tuple[Any, str]]:
-    """Where they keep tensors as plain attributes, such as an auxiliary loss. These are outputs too."""
-    return [(own, key) for own in map(vars, modules) for key, value in own.items() if type(value) is torch.Tensor]
-
-
+@never_compiled
 def _call_weakly(method: Any, unit: Any, _: Any) -> None:
     if on_gradient := method():
         on_gradient(unit())
 
 
 class Sharding:
-    """Opens and closes a module's units from its hooks, in forward and in backward."""
+    """Opens and closes a module's units around their calls, in forward and in backward."""
 
     def __init__(self, link: ModuleLink, units: dict[Any, Unit], by_slice: dict[Slice, Unit], regather: bool) -> None:
         self._link, self._by_slice, self._regather = link, by_slice, regather
-        self._root, self._ticks = units.get(link.module), itertools.count()
-        self._modules = {unit: list(_own_modules(module, units)) for module, unit in units.items()}
-        self._forwards: list[_Call] = []
-        self._backwards: list[_Call] = []
-        self._late: dict[Unit, None] = {}
+        self._units, self._root, self._ticks = list(units.values()), units.get(link.module), itertools.count()
+        self._backwards: dict[int, _Backward] = {}  # those that are running, by number
+        self._begun: list[_Call] = []  # the calls whose backward is under way
+        self._held: set[Unit] = set()  # for second derivatives
         for module, unit in units.items():
-            module.register_forward_pre_hook(
-                functools.partial(self._before_forward, unit), prepend=True, with_kwargs=True
-            )
-            module.register_forward_hook(functools.partial(self._after_forward, unit), always_call=True)
+            wrap_calls(module, functools.partial(self._run, unit))
         for slice, unit in by_slice.items():
             # The garbage collector cannot follow what a tensor's hooks hold, so it would keep the module for good.
             hook = functools.partial(_call_weakly, weakref.WeakMethod(self._on_gradient), weakref.ref(unit))
@@ -74,76 +92,118 @@ class Sharding:
             tensor.requires_grad_(True).register_post_accumulate_grad_hook(hook)
             tensor.requires_grad_(is_trained)
 
-    def _before_forward(self, unit: Unit, module: Any, args: Any, kwargs: Any) -> None:
-        if self._link.is_whole:
-            return
-        self.abandon_backward()
-        stored = [own[key] for own, key in _stored(self._modules[unit])]
-        before = _nodes((args, kwargs, stored)) if torch.is_grad_enabled() else []
-        unit.open(f"the forward of {unit.name}", is_kept_good=is_in_backward())
-        self._forwards.append(_Call(unit, next(self._ticks), before))
+    # Forward
 
-    def _after_forward(self, unit: Unit, module: Any, args: Any, output: Any) -> Any:
-        if not self._forwards or self._forwards[-1].unit is not unit:
-            return None  # it was never opened
-        call = self._forwards.pop()
-        output, stored = with_copies(output, unit.holds), []  # such as a table of positions, returned as it is
-        for own, key in _stored(self._modules[unit]):
-            own[key] = with_copies(own[key], unit.holds)
-            stored.append(own[key])
-        nodes = [node for node in _nodes((output, stored)) if not any(node is old for old in call.before)]
-        call.end, call.before = next(self._ticks), []
-        for node in nodes:
-            node.register_prehook(functools.partial(self._before_backward, call))
+    @outside_graphs
+    def _run(self, unit: Unit, run_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a unit's module, with its hooks. Unlike a forward hook, this also sees a `KeyboardInterrupt`."""
+        if self._link.is_whole:
+            return run_module(*args, **kwargs)
+        call = _Call(unit, next(self._ticks))
+        try:
+            before = self._begin_forward(call, (args, kwargs))
+            return self._end_forward(call, before, run_module(*args, **kwargs))
+        finally:
+            call.end = next(self._ticks)
+            unit.leave(call)
+
+    @never_compiled
+    def _begin_forward(self, call: _Call, inputs: Any) -> list[Any]:
+        """Returns the nodes of the inputs, which the module may hand back."""
+        self._release_unheld()
+        call.unit.begin_forward(call, functools.partial(self._watch_results, call), is_kept_good=is_in_backward())
+        return _nodes(tensors_in(inputs)) if torch.is_grad_enabled() else []
+
+    @never_compiled
+    def _end_forward(self, call: _Call, before: list[Any], output: Any) -> Any:
+        unit = call.unit
+        output = with_copies(output, unit.holds)  # such as a table of positions, which is then not fetched again
+        self._watch(call, [node for node in _nodes(tensors_in(output)) if not any(node is old for old in before)])
         is_kept = unit is self._root or not self._regather or unit.is_wanted_next
-        unit.close(keep=bool(nodes) and is_kept, after_forward=True)
+        unit.end_forward(call, keep=call.has_graph and is_kept)
         return output
 
-    def _before_backward(self, call: _Call, _: Any) -> None:
-        if call.has_begun_backward:
-            return
-        self._refuse_while_whole()
-        for later in [other for other in self._backwards if other.start > call.end]:
-            self._finish(later)
-        call.unit.open(f"the backward of {call.unit.name}", is_kept_good=True)
-        call.has_begun_backward = True
-        self._backwards.append(call)
-        at_end_of_backward(functools.partial(self._end, call))
+    def _watch_results(self, call: _Call, results: list[Any]) -> None:
+        """What is computed from a weight may leave the unit unseen, as through a hook or a list."""
+        self._watch(call, _nodes(results))
 
-    def _end(self, call: _Call) -> None:
-        self._finish(call)
-        call.has_begun_backward = False  # a graph that is retained may run again
+    def _watch(self, call: _Call, nodes: list[Any]) -> None:
+        for node in nodes:
+            call.has_graph = True
+            node.register_prehook(functools.partial(self._before_node, call))
+
+    # Backward
+
+    @never_compiled
+    def _before_node(self, call: _Call, gradients: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if call.begun_in is None and call.end < math.inf:  # else the forward itself is asking for a gradient
+            self._begin_backward(call)
+        if not torch.is_grad_enabled():
+            return None
+        # With create_graph=True, the nodes that are made now will read the weights too, and no hook sees them run.
+        self._held.add(call.unit)
+        anchor, hold = torch.empty(0, requires_grad=True), call.unit.hold()
+        return tuple(None if gradient is None else _Holding.apply(gradient, anchor, hold) for gradient in gradients)
+
+    def _begin_backward(self, call: _Call) -> None:
+        self._refuse_while_whole()
+        for later in [other for other in self._begun if other.start > call.end]:
+            self._finish(later)
+        call.begun_in = self._this_backward()
+        self._begun.append(call)
+        call.unit.begin_backward(call)
 
     def _finish(self, call: _Call) -> None:
-        if call in self._backwards:
-            self._backwards.remove(call)
-            call.unit.close(keep=False)
-            call.unit.reduce_scatter()
+        call.unit.leave(call)
+        call.unit.reduce_scatter()
+        self._begun.remove(call)
+        call.begun_in = None  # a graph that is retained may run again
 
     def _on_gradient(self, unit: Unit) -> None:
-        """A gradient may come after its unit's turn, as through a cast that autocast has kept from an earlier pass."""
+        """A gradient comes outside its unit's turn if the weight was used outside it, or autocast had kept a cast."""
+        if not any(call.unit is unit for call in self._begun):
+            self._this_backward().late.add(unit)
         self._refuse_while_whole()
-        if unit not in self._late and not any(call.unit is unit for call in self._backwards):
-            self._late[unit] = None
-            at_end_of_backward(functools.partial(self._send_late, unit))
 
-    def _send_late(self, unit: Unit) -> None:
-        self._late.pop(unit, None)
-        if unit.has_gradients():
-            unit.reduce_scatter()
+    def _this_backward(self) -> _Backward:
+        if (number := backward_number()) not in self._backwards:
+            backward = self._backwards[number] = _Backward(number)
+            ending = functools.partial(self._end_backward, backward)
+            at_end_of_backward(ending)
+            # The engine lets go of its callbacks when the run is over, and has not called them if that has raised.
+            weakref.finalize(ending, self._clean_up, backward).atexit = False
+        return self._backwards[number]
+
+    @never_compiled
+    def _end_backward(self, backward: _Backward) -> None:
+        for call in [call for call in reversed(self._begun) if call.begun_in is backward]:
+            self._finish(call)
+        for unit in self._units if backward.late else ():
+            if unit in backward.late and unit.has_gradients():
+                unit.reduce_scatter()
+        backward.late.clear()
+
+    @never_compiled
+    def _clean_up(self, backward: _Backward) -> None:
+        """If a backward has raised, closes its units and drops the gradients that have not left."""
+        del self._backwards[backward.number]
+        for call in [call for call in self._begun if call.begun_in is backward]:
+            self._begun.remove(call)
+            call.begun_in = None
+            call.unit.leave(call)
+            call.unit.drop_gradients()
+        for unit in backward.late:
+            unit.drop_gradients()
+        self._release_unheld()
+
+    def _release_unheld(self) -> None:
+        for unit in [unit for unit in self._held if not unit.is_held]:
+            self._held.remove(unit)
+            unit.release()
 
     def _refuse_while_whole(self) -> None:
         if self._link.is_whole:
             raise RuntimeError("cannot run backward inside sp.torch.gathered, where the weights are temporary copies")
 
-    def abandon_backward(self) -> None:
-        """If a backward has raised, and left units open, close them."""
-        if (self._backwards or self._late) and not is_in_backward():
-            for unit in {*(call.unit for call in self._backwards), *self._late}:
-                unit.reset()
-            for call in self._backwards:
-                call.has_begun_backward = False
-            self._backwards, self._late = [], {}
-
     def outdate(self, slice: Slice) -> None:
-        self._by_slice[slice].outdate()
+        self._by_slice[slice].outdate(slice)

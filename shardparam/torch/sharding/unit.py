@@ -1,5 +1,8 @@
 """`Unit`: some sharded weights, which are made whole together and whose gradients leave together."""
 
+import weakref
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +18,7 @@ from shardparam.slices.slice import Slice
 from shardparam.torch.arrays import tensor_over
 from shardparam.torch.gradients.mean import as_value
 from shardparam.torch.guards import Guard, gradient_of, own_grad, set_own_grad
-from shardparam.torch.internals import ignoring_subclasses, set_versions, version_of
+from shardparam.torch.internals import ignoring_subclasses, set_versions, share_memory, version_of
 from shardparam.torch.sharding.memory import MemoryPool
 
 _ALIGNMENT = 64
@@ -50,10 +53,15 @@ class _FetcherInPlace(Fetcher):
         return super().edited() if self.memory.is_intact() else list(self._split)
 
 
+class _Hold:
+    """While it lives, a unit stays whole."""
+
+
 class Unit:
-    """The whole weights keep their storage for good, so what autograd has saved of them is right again after each
-    fetch. Between fetches the storage has no memory, and their versions are raised, so that autograd objects.
-    A view that the program has kept then reads as NaN.
+    """Gathers some weights for the calls of their module, forward and backward, and reduce-scatters their gradients.
+
+    The whole weights keep their storage for good, so what autograd has saved of them is right again after each fetch.
+    Between fetches the storage has no memory, and their versions are raised, so that autograd objects.
     """
 
     def __init__(self, name: str, axis: str, weights: dict[Parameter, Any], pool: MemoryPool) -> None:
@@ -67,60 +75,105 @@ class Unit:
         self._guards = [Guard.of(tensor) for tensor in self._tensors]
         self._reason = (
             f"outside {name}, the unit that holds it, where this rank has only a slice; use it inside "
-            "`with sp.torch.gathered(module):`, or choose units= so that one unit covers every use"
+            "`with sp.torch.gathered(module):`"
         )
         with ignoring_subclasses():
             wholes = self._fetcher.tensors([tensor.dtype for tensor in self._tensors])
-            for tensor, whole in zip(self._tensors, wholes):
+            for tensor, whole, guard, inside in zip(self._tensors, wholes, self._guards, self._plan.split.values()):
                 tensor.data = whole
-        self._users, self._is_fetched = 0, False
+                guard.split.place_in(self, inside.placement.grid.axes_named((axis,))[0])
+        self._forwards: dict[object, Callable[[list[Any]], None]] = {}  # by call, what learns of the weights' uses
+        self._backwards: set[object] = set()
+        self._holds: weakref.WeakSet[_Hold] = weakref.WeakSet()
+        self._is_fetched = False
         self._versions: list[int] | None = None  # those under which autograd has saved the present values
+        self.writes: Counter[Slice] = Counter()
         self._block()
 
-    def holds(self, tensor: Any) -> bool:
-        """Whether a tensor lies in the unit's memory."""
-        return tensor.layout == torch.strided and tensor.untyped_storage() is self._fetcher.memory.storage
+    @property
+    def is_open(self) -> bool:
+        """Whether a call is running, so that every rank along the axis has the whole weights."""
+        return bool(self._forwards or self._backwards)
 
-    def open(self, call: str, is_kept_good: bool) -> None:
-        """Collective along the axis, unless the unit is open. What it has kept will do if that `is_kept_good`."""
-        if not self._users:
-            self._fetch(call, is_kept_good)
-            for tensor, guard in zip(self._tensors, self._guards):
-                guard.lift(tensor, "shard")
-        self._users += 1
+    @property
+    def is_readable(self) -> bool:
+        """Whether a function may take the weights as they lie. Outside a forward, nothing may save them."""
+        return bool(self._forwards or (self._backwards and not torch.is_grad_enabled()))
 
     @property
     def is_wanted_next(self) -> bool:
         return self._fetcher.follows_itself
 
+    @property
+    def is_held(self) -> bool:
+        return bool(self._holds)
+
+    def hold(self) -> object:
+        """Once it is whole, it stays so while the result lives, or until its slices change."""
+        self._holds.add(hold := _Hold())
+        return hold
+
+    def holds(self, tensor: Any) -> bool:
+        """Whether a tensor lies in the unit's memory."""
+        return share_memory(tensor, self._tensors[0])
+
+    def note_results(self, results: list[Any]) -> None:
+        """These were computed from its weights, for the innermost call."""
+        if self._forwards:
+            next(reversed(self._forwards.values()))(results)
+
+    def begin_forward(self, call: object, on_results: Callable[[list[Any]], None], is_kept_good: bool) -> None:
+        """Collective along the axis, unless the unit is open. What it has kept will do if that `is_kept_good`."""
+        was_open, self._forwards[call] = self.is_open, on_results
+        if not was_open:
+            self._fetch(f"the forward of {self.name}", is_kept_good)
+        for tensor, guard in zip(self._tensors, self._guards):
+            guard.open(tensor)
+
+    def begin_backward(self, call: object) -> None:
+        """Collective along the axis, unless the unit is open."""
+        was_open = self.is_open
+        self._backwards.add(call)
+        if not was_open:
+            self._fetch(f"the backward of {self.name}", is_kept_good=True)
+
     def _fetch(self, call: str, is_kept_good: bool) -> None:
         for guard in self._guards:
-            if "lazy" in guard.reasons:
-                raise guard.refusal(call)
+            guard.check(call)
         with self._world.operation:
             self._fetcher.fetch(self._plan.group, call, keep=is_kept_good)
         self._fetcher.memory.attach()
-        with ignoring_subclasses():
-            if self._versions:
+        self._is_fetched = True
+        if self._versions:
+            with ignoring_subclasses():
                 set_versions(self._tensors, self._versions)
-            self._versions, self._is_fetched = list(map(version_of, self._tensors)), True
+        else:
+            self.note_in_step()
 
-    def close(self, keep: bool, after_forward: bool = False) -> None:
-        self._users -= 1
-        if self._users:
-            return
+    def note_in_step(self) -> None:
+        """The whole weights have the slices' values, as they are now."""
         with ignoring_subclasses():
-            versions = list(map(version_of, self._tensors))
-        edited = [guard.name for guard, a, b in zip(self._guards, versions, self._versions or versions) if a != b]
-        if after_forward:  # an edit through `data` raises no version
-            edited += [repr(slice.name) for slice in self._fetcher.edited()]
-        self._block()
+            self._versions = list(map(version_of, self._tensors))
+
+    def end_forward(self, call: object, keep: bool) -> None:
+        """Raises if a weight has been written unseen, as by a compiled graph or an extension's kernel."""
+        edited = self._fetcher.edited()
+        self.leave(call, keep)
         if edited:
-            self.outdate()
+            self.outdate(edited[0])
             raise RuntimeError(
-                f"{edited[0]} was changed in place while {self.name} ran, as Embedding's max_norm does, but that is a "
-                "temporary copy; change the slice instead, as params[name].data"
+                f"{edited[0].name!r} was changed in place while {self.name} ran, in a way that cannot reach its "
+                "slices, as in compiled code or through its memory; change the slice instead, as params[name].data"
             )
+
+    def leave(self, call: object, keep: bool = False) -> None:
+        """Ends a call's forward or backward, if that is still running."""
+        if call not in self._forwards and call not in self._backwards:
+            return
+        if list(self._forwards) == [call]:
+            self._block()
+        self._forwards.pop(call, None)
+        self._backwards.discard(call)
         if not keep:
             self.release()
 
@@ -129,7 +182,8 @@ class Unit:
             guard.block(tensor, "shard", self._reason)
 
     def release(self) -> None:
-        if self._users:
+        """Gives the memory back, unless it is in use."""
+        if self.is_open or self._holds:
             return
         self._fetcher.drop()
         if self._is_fetched:
@@ -138,16 +192,15 @@ class Unit:
             if torch.is_autocast_enabled("cpu"):
                 torch.clear_autocast_cache()  # which would hold a copy of every unit
 
-    def outdate(self) -> None:
-        """The slices have changed, so no graph that has saved the old values may run."""
+    def outdate(self, slice: Slice) -> None:
+        """A slice has changed, so no graph that has saved the old values may run."""
+        if self._holds:
+            self._holds.clear()
         self.release()
         self._versions = None
+        self.writes[slice] += 1
 
-    def reset(self) -> None:
-        """After a backward that has failed half way."""
-        self._users = 0
-        self._block()
-        self.release()
+    def drop_gradients(self) -> None:
         for tensor in self._tensors:
             set_own_grad(tensor, None)
 
@@ -161,8 +214,7 @@ class Unit:
         made = [
             None if grad is None else as_value(slice, grad) for slice, grad in zip(self._plan.split.values(), grads)
         ]
-        for tensor in self._tensors:
-            set_own_grad(tensor, None)
+        self.drop_gradients()
         assumed = siblings.assumed if loop else siblings.assumed | {_UNWEIGHTED}
         with self._world.operation:
             call = f"the end of the backward of {self.name}"

@@ -21,6 +21,7 @@ from shardparam.runtime.watch import NOTES, Need, WatchedTransport
 
 _CONTROL = NOTES + 1  # the tag after those of the channels
 _UNUSED = NOTES + 2  # a tag that no message has
+_SHORT_QUEUE = 64  # jobs of a lane
 _memory, _all_done = MPI.buffer.fromaddress, MPI.Request.Testall
 
 WORLD = MPI.COMM_WORLD
@@ -117,7 +118,11 @@ class MpiTransport(WatchedTransport):
             raise
 
     def drive(self, lane: Lane) -> None:
-        self._background.wake()
+        # While a receiver stays outside MPI, each poll of Open MPI's retries every send that is queued for it. So a
+        # long queue is polled from here only when it has doubled.
+        queued = len(lane.jobs)
+        if queued <= _SHORT_QUEUE or queued.bit_count() == 1:
+            self._background.wake()
 
     def await_job(self, job: Job) -> None:
         self.wait(lambda: self._background.has_done(job), lambda: self._needs(job.lane.posted))

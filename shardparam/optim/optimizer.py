@@ -110,6 +110,6 @@ class Optimizer(BaseOptimizer):
     def _check_alone(self) -> None:
         if self._is_combined:
             raise RuntimeError(
-                f"this {type(self).__name__} is a part of a Combined, which has one norm and one loop for all its "
-                "parts; call step() and accumulate() on the Combined"
+                f"this {type(self).__name__} is a member of a Combined, which has one norm and one loop for all its "
+                "members; call step() and accumulate() on the Combined"
             )

@@ -77,7 +77,7 @@ def test_mistakes():
         sp.optim.Combined(a)
     combined = sp.optim.Combined([a, b])
     for alone in (a.step, lambda: b.accumulate([])):
-        with pytest.raises(RuntimeError, match="part of a Combined"):
+        with pytest.raises(RuntimeError, match="member of a Combined"):
             alone()
     with pytest.raises(AttributeError, match=r"optimizers\[k\]\.learning_rate"):
         combined.learning_rate = 0.1

@@ -79,8 +79,9 @@ class GradTensor(torch.Tensor):
 
     @staticmethod
     def __new__(cls, source: Source, weight: Any, has_graph: bool) -> "GradTensor":
+        shape = weight.shape  # the whole one, for a tensor-parallel weight too
         with ignoring_subclasses(), torch.inference_mode(False):
-            return new_wrapper(cls, weight.shape, weight.dtype)
+            return new_wrapper(cls, shape, weight.dtype)
 
     def __init__(self, source: Source, weight: Any, has_graph: bool) -> None:
         self._source, self._generation, self._has_graph = source, source.generation, has_graph

@@ -55,12 +55,15 @@ class WeightGradient(Gradient):
         self.generation = 0  # of the `GradTensor` that stands for it
         self._shown: GradTensor | None = None
         self._was_read = self._has_graph = False
+        self._is_weight_written = False
         super().__init__(slice)
 
     # What PyTorch does
 
     def note_made(self) -> None:
         """The backward pass has made the tensor's gradient, or added to it."""
+        grad = own_grad(self.tensor)
+        self._has_graph = self._has_graph or (grad is not None and grad.requires_grad)
         if self.loop is None:
             self.siblings.note_backward()
             self.is_due = True
@@ -69,12 +72,17 @@ class WeightGradient(Gradient):
         """A backward pass has run. On another rank it may have reached this weight."""
         self.is_due = self.is_due or (self.loop is None and not self.is_frozen)
 
+    def note_weight_written(self) -> None:
+        """PyTorch has written to a fetched copy of a split weight, and the slice has taken that."""
+        self._is_weight_written = True
+
     def has_weight_changed(self) -> bool:
         """Whether PyTorch has written to a trained weight since its replicas were known to agree."""
-        return False
+        return self._is_weight_written and not self.is_frozen
 
     def note_weight_agrees(self) -> None:
         """The weight's replicas have been compared, or written alike."""
+        self._is_weight_written = False
 
     # `weight.grad`
 
@@ -299,9 +307,11 @@ class TensorGradient(WeightGradient):
         self._is_stamped, self._is_exposed = value is not None, False
 
     def has_weight_changed(self) -> bool:
-        return version_of(self.tensor) != self._weight_version and self.tensor.requires_grad
+        is_edited = version_of(self.tensor) != self._weight_version and self.tensor.requires_grad
+        return is_edited or super().has_weight_changed()
 
     def note_weight_agrees(self) -> None:
+        super().note_weight_agrees()
         self._weight_version = version_of(self.tensor)
 
     def note_made(self) -> None:
@@ -310,7 +320,7 @@ class TensorGradient(WeightGradient):
         record, assumed = self._new_record(), self.siblings.assumed
         record = record._replace(assumed=assumed) if assumed else record
         self._record, self._is_stamped = self._record.plus(record) if self._is_stamped else record, True
-        self._version, self._has_graph = version_of(grad), self._has_graph or grad.requires_grad
+        self._version = version_of(grad)
         super().note_made()
         self.siblings.note_made(self.number)
 

@@ -50,9 +50,15 @@ class _Cut(NamedTuple):
 class _StandIn(torch.autograd.Function):
     """Gives values a watched tensor's place in the graph. They come in a list, so as not to count as an input."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(context: Any, tensor: Any, values: list[Any]) -> Any:
+    def forward(tensor: Any, values: list[Any]) -> Any:
         return values[0].detach()
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Any) -> None:
+        """`torch.func` needs this form of a function."""
 
     @staticmethod
     def backward(context: Any, gradient: Any) -> Any:
@@ -164,8 +170,7 @@ class SplitWeight:
                     )
                 values = piece_of(values, dim, comm.size, comm.rank)
             self._slice.write(values)
-        if not self._unit:  # so that the step compares its replicas along the other axes
-            torch.autograd.graph.increment_version(self._tensor)
+        self._guard.gradient.note_weight_written()  # so that the step compares its replicas along the other axes
 
     def refuse(self, use: str, reason: str) -> RuntimeError:
         return RuntimeError(f"cannot use {self._guard.name} (in {use}): {reason}")

@@ -151,6 +151,9 @@ def run(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return None if name == "data" else watched[0]
     if function is torch.autograd.grad:
         return _gradients(*args, **kwargs)
+    if function is torch.autograd.backward:
+        inputs = kwargs.pop("inputs")
+        return function(_with_values(args[0]), inputs=inputs and _edges(inputs), **kwargs)
     split = {id(tensor): (tensor, source) for tensor in watched if (source := tensor.shardparam_source(name))}
     if not split:
         return function(*args, **kwargs)
@@ -179,14 +182,21 @@ def _run_without_values(function: Any, name: str, args: Any, kwargs: Any) -> Any
         return function(*args, **kwargs)
 
 
-def _gradients(outputs: Any, inputs: Any, **options: Any) -> tuple[Any, ...]:
-    """`torch.autograd.grad`, which needs a watched input's place in the graph, and not its values."""
-    outputs = [torch.clone(tensor) if isinstance(tensor, Watched) else tensor for tensor in outputs]
+def _with_values(tensors: Iterable[Any]) -> list[Any]:
+    return [torch.clone(tensor) if isinstance(tensor, Watched) else tensor for tensor in tensors]
+
+
+def _edges(tensors: Iterable[Any]) -> list[Any]:
+    """To find the gradient for a watched tensor, autograd needs its place in the graph, and not its values."""
     with ignoring_subclasses():
-        edges = [torch.autograd.graph.get_gradient_edge(t) if isinstance(t, Watched) else t for t in inputs]
+        return [torch.autograd.graph.get_gradient_edge(t) if isinstance(t, Watched) else t for t in tensors]
+
+
+def _gradients(outputs: Any, inputs: Any, **options: Any) -> tuple[Any, ...]:
+    """`torch.autograd.grad`, whose results have the shapes that the program sees."""
     wants_zeros = options.pop("materialize_grads", False)  # which PyTorch cannot make for an edge
     found = []
-    for tensor, gradient in zip(inputs, torch.autograd.grad(outputs, edges, **options)):
+    for tensor, gradient in zip(inputs, torch.autograd.grad(_with_values(outputs), _edges(inputs), **options)):
         if gradient is None:
             gradient = torch.zeros_like(tensor, requires_grad=options["create_graph"]) if wants_zeros else None
         elif isinstance(tensor, Watched) and (source := tensor.shardparam_source(None)):

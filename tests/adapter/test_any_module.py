@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 from expect import close
-from module_pairs import Backbone, Pair, penalty_after, plain_loss, samples
+from module_pairs import PLAN, Backbone, Pair, penalty_after, plain_loss, samples
 from torch_models import torch
 
 import shardparam as sp
@@ -147,6 +147,36 @@ def test_autograd_gives_a_weights_whole_gradient_and_derives_it_again(split):
         close(found, expected)
 
 
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("split", SPLITS)
+def test_backward_for_chosen_weights(split):
+    pair = Pair(split)
+    for module in pair:
+        weight = module.blocks[0].up.weight
+        penalty_after(module, samples(0)).backward(inputs=[weight])
+        assert weight.grad.shape == weight.shape and module.blocks[0].up.bias.grad is None
+    pair.optimizer.step()
+    torch.optim.SGD(pair.reference.parameters(), 0.1).step()
+    pair.assert_same()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_a_sharded_weights_grad_does_not_pass_for_differentiable():
+    model = Pair("sharded").model
+    plain_loss(model, samples(0)).backward(create_graph=True)
+    with pytest.raises(RuntimeError, match=r"cannot differentiate.*torch\.autograd\.grad"):
+        model.first.weight.grad.norm()
+
+
+@pytest.mark.ranks(2)
+def test_torch_func_runs_through_a_sharded_module():
+    def slopes(module):
+        return torch.vmap(torch.func.grad(lambda x: weights_of_linears(module, x)))(samples(0))
+
+    close(*(slopes(module).detach() for module in Pair("sharded")))
+
+
 def write_in_every_way(module):
     up, down = module.blocks[0].up, module.blocks[1].down
     up.weight.data.mul_(0.5).add_(down.weight.data.T)
@@ -209,6 +239,19 @@ def test_a_write_that_cannot_reach_them_raises_and_changes_nothing(split):
         weight.data_ptr()
     assert torch.equal(view, pair.reference.blocks[0].up.weight)
     pair.assert_same()
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("split", ["shard", "tensor_parallel"])
+def test_the_step_notices_replicas_that_were_written_differently(split):
+    model, mesh = Backbone().double(), sp.Mesh(copies=2, x=2)
+    params = sp.from_torch(model, mesh=mesh, **{split: "x"}, plan=None if split == "shard" else PLAN)
+    optimizer = sp.optim.SGD(params, 0.1)
+    with pytest.raises(sp.CollectiveError, match=r"replicas of 'blocks\.0\.up\.weight' differ"):
+        for factor in 1, 1 + mesh["copies"].rank:
+            model.blocks[0].up.weight.data.mul_(factor)
+            plain_loss(model, samples(0)).backward()
+            optimizer.step()
 
 
 @pytest.mark.ranks(4, ranks_per_host=2)

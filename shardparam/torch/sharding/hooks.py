@@ -50,10 +50,15 @@ class _Backward:
 class _Holding(torch.autograd.Function):
     """Passes a gradient on, and keeps an object alive for as long as any graph that is built on it."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(context: Any, gradient: Any, anchor: Any, held: object) -> Any:
-        context.held = held
+    def forward(gradient: Any, anchor: Any, held: object) -> Any:
         return gradient.clone()
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Any) -> None:
+        context.held = inputs[2]
 
     @staticmethod
     def backward(context: Any, gradient: Any) -> Any:

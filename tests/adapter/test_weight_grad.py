@@ -112,6 +112,7 @@ def test_a_rank_that_reads_alone_is_served(split, clips):
         close(*pair.both(lambda model: model.gain.grad.item()))
     if clips:
         pair.both(lambda model: clip_norm(model.parameters(), 0.01))
+        pair.backward(1)
     pair.step()
 
 

@@ -23,11 +23,9 @@ class Mark(NamedTuple):
 
 
 _NO_GRAPH = "a unit whose output needs a gradient on only some ranks is fetched for backward on only those"
-_NOT_SERVED = "the other ranks leave their clip before one rank has asked for a gradient's values"
 _TRUSTED_PLAN = "the features between a column and its row stay split, whatever runs there"
 
 MARKS = [
-    Mark("one_rank_reads_before_a_clip", KINDS, _NOT_SERVED, shown_with="backward"),
     Mark("offsets_on_some_replicas train_only_the_offsets", WITH_SHARDING, _NO_GRAPH),
     Mark("offsets_on_some_replicas freeze_and_thaw", WITH_SHARDING, _NO_GRAPH, shown_with="train_only_the_offsets"),
     Mark("layers_called_directly", WITH_TENSOR_PARALLELISM, "a column gives only this rank's features"),

@@ -55,6 +55,7 @@ class ModuleGradients:
         self._after_reduction, self._last_read, self._changes = after_reduction, LastRead(world), Changes()
         self._are_all_due = False
         self._has_discarded = False  # some that were due have been cleared since the last reduction
+        self._may_have_readers = False  # since the last read, the ranks have not all come to an edit or a step
         self._reads = 0
         self._plans: _Plans | None = None
 
@@ -138,6 +139,12 @@ class ModuleGradients:
         self._have_read(i)
         self._request(lambda: Requests(norms=frozenset(self._unknown_norms(order))))
 
+    def before_edit(self) -> None:
+        """The first edit after a read, as by a clip, waits for the ranks that are still reading."""
+        if self._may_have_readers:
+            self._may_have_readers = False
+            self._request(lambda: Requests(edits=True))
+
     def _have_read(self, i: int) -> None:
         if self._last_read.means.get(i) is not self.gradients[i].mean:
             self.request_means()
@@ -163,7 +170,7 @@ class ModuleGradients:
             self._last_read.all_gather(with_split_weights=True)
         self._after_reduction()
         self._last_read.forget()
-        self.assumed = frozenset()
+        self.assumed, self._may_have_readers = frozenset(), False
 
     def _samples(self) -> Samples:
         return samples_of(self.gradients, self.world.transport.section, None)  # type: ignore[arg-type]
@@ -188,6 +195,7 @@ class ModuleGradients:
         if requests.reads:
             self._settle(requests.status, self._samples().weight)
             self._read()
+            self._may_have_readers = True
             self._after_reduction()
         if requests.norms:
             self._last_read.compute_norms(sorted(requests.norms, key=str))

@@ -1,7 +1,7 @@
 """How ranks meet over a module's gradients. Each says what it needs, and all serve every request.
 
-So a rank may read `weight.grad` alone, as for a log: the others serve it from their own next read, or from their step,
-where they stay until every rank has come.
+So a rank may read `weight.grad` alone, as for a log: the others serve it from their own next read, their first edit
+or their step. In the last two they stay until every rank has come.
 """
 
 from collections.abc import Callable
@@ -51,6 +51,7 @@ class Requests(NamedTuple):
     reads: bool = False  # their means
     wholes: bool = False  # the means, joined from their shares
     norms: frozenset[NormRequest] = frozenset()
+    edits: bool = False  # nothing: they are about to edit them, as a clip does
     finishes: bool = False  # nothing more: a step is about to use them
 
     def combine(self, other: "Requests") -> "Requests":
@@ -59,6 +60,7 @@ class Requests(NamedTuple):
             self.reads or other.reads,
             self.wholes or other.wholes,
             self.norms | other.norms,
+            self.edits or other.edits,
             self.finishes or other.finishes,
         )
 
@@ -89,13 +91,13 @@ def meet(module: Served, make: Callable[[], Requests], known: list[Any]) -> Stat
         mine = make()
         by_module, known_to_all = module.world.agree(_CALL, ({module.key: mine}, frozenset(by_key)), _combine)
         asked = {key: r for key, r in sorted(by_module.items()) if r.reads or r.wholes or r.norms}
-        if not asked and len(by_module) == 1:
-            return by_module[module.key].status
-        _check(by_module, asked, known_to_all)
+        if asked or len(by_module) > 1:
+            _check(by_module, asked, known_to_all)
         for key, requests in asked.items():
             by_key[key].serve(requests)
-        if not mine.finishes:
-            return by_module[module.key].status
+        found = by_module[module.key]
+        if not ((mine.edits and asked) or (mine.finishes and (asked or found.edits))):
+            return found.status
 
 
 def _check(by_module: dict[Any, Requests], asked: dict[Any, Requests], known_to_all: frozenset[Any]) -> None:
@@ -107,7 +109,7 @@ def _check(by_module: dict[Any, Requests], asked: dict[Any, Requests], known_to_
         )
     for (_, title), requests in asked.items():
         is_lagging = requests.finishes and len(requests.status.discarded) > 1
-        if requests.reads and (requests.wholes or requests.norms or is_lagging):
+        if requests.reads and (requests.wholes or requests.norms or requests.edits or is_lagging):
             raise CollectiveError(
                 f"ranks disagree: some read the gradients of {title} from one backward pass, and others have gone on "
                 "to the next; a rank may read weight.grad alone only if the others clip or step next"

@@ -36,6 +36,8 @@ class Siblings(Protocol):
 
     def request_means(self) -> None: ...
 
+    def before_edit(self) -> None: ...
+
     def request_wholes(self, i: int) -> None: ...
 
     def request_norms(self, i: int, order: float) -> None: ...
@@ -160,7 +162,9 @@ class WeightGradient(Gradient):
         if self.mean is None and edit.method == "zero_":
             self.clear()
         else:
-            self._current_mean(edit.method).edit(edit)
+            mean = self._current_mean(edit.method)
+            self.siblings.before_edit()
+            mean.edit(edit)
 
     def norm(self, order: float) -> float:
         mean = self._current_mean("norm")

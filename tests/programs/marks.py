@@ -5,7 +5,7 @@ Whoever mends a fault deletes its mark, and the random programs then use those f
 
 from typing import NamedTuple
 
-from programs.splits import KINDS, WITH_SHARDING, WITH_TENSOR_PARALLELISM
+from programs.splits import WITH_SHARDING, WITH_TENSOR_PARALLELISM
 
 
 class Mark(NamedTuple):

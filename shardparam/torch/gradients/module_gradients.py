@@ -17,7 +17,8 @@ from shardparam.slices.slice import Changes, Slice
 from shardparam.torch.gradients import divergence
 from shardparam.torch.gradients.last_read import LastRead
 from shardparam.torch.gradients.requests import NormRequest, Requests, Status, meet
-from shardparam.torch.gradients.weight_gradient import TensorGradient, WeightGradient
+from shardparam.torch.gradients.tensor_gradient import TensorGradient
+from shardparam.torch.gradients.weight_gradient import WeightGradient
 from shardparam.torch.guards import Guard, gradient_of
 from shardparam.torch.internals import ignoring_subclasses
 

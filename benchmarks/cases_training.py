@@ -76,7 +76,11 @@ def process_groups():
     return {"ours": dist.new_group(backend="shardparam"), "Gloo": dist.group.WORLD}
 
 
-def users_loop(model, x, group, take_over=lambda optimizer: optimizer, **options):
+def squared_error(model, x):
+    return (model(x) - x.flip(1)).square().mean()
+
+
+def users_loop(model, x, group, take_over=lambda optimizer: optimizer, loss_of=squared_error, **options):
     """A step of an ordinary DDP script: parameter groups, a clip that bites, a scheduler, and a logged loss."""
     weights = list(model.parameters())
     groups = [
@@ -87,7 +91,7 @@ def users_loop(model, x, group, take_over=lambda optimizer: optimizer, **options
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-4, total_steps=5000)
 
     def step():
-        loss = (model(x) - x.flip(1)).square().mean()
+        loss = loss_of(model, x)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
         optimizer.step()

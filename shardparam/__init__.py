@@ -109,8 +109,9 @@ def from_torch(
         units: the modules, or classes of modules, that are each made whole while they run. By default, the members
             of the outermost `ModuleList`s and `Sequential`s.
         regather: if false, a unit stays whole from its forward to its backward, which saves a third of the traffic.
-        tensor_parallel: the axis along which `nn.Linear`s are split.
-        plan: from patterns of module names to "column", "row" or "partial". By default, a Hugging Face model's own.
+        tensor_parallel: the axis along which Linears are split, and embeddings by vocabulary.
+        plan: from patterns of module names to "column", "row" or "vocabulary". By default, a Hugging Face model's
+            own, and for other layers one that is derived from their shapes. No plan changes what the module computes.
         sync_buffers: whether each step copies rank 0's persistent buffers to the other ranks.
     """
     return _import_module("shardparam.torch.model").from_torch(

@@ -13,6 +13,7 @@ from shardparam.layout.layout import Layout
 from shardparam.layout.placement import Placement
 from shardparam.parameters.members import Members
 from shardparam.parameters.variable import Variable
+from shardparam.slices.link import by_link
 
 
 class Summary(str):
@@ -71,10 +72,12 @@ def summarize(members: Members, optimizer: Any) -> Summary:
     totals = _fullest(by_part, ranks)
     rows.append(["per rank", "", "", "", "", *map(size_text, totals)])
     values = sum(math.prod(v.shape) for v in members.variables)
-    summary = Summary(
+    sizes_text = (
         f"{table(rows, right=3)}\n{values:,} values on {counted(ranks, 'rank')}: "
         f"at most {size_text(sum(totals))} per rank"
     )
+    models = filter(None, (link.describe() for link in by_link(members.slices)))
+    summary = Summary("\n\n".join([sizes_text, *models]))
     summary.parameter_bytes, summary.gradient_bytes, summary.state_bytes = totals
     summary.total_bytes = sum(totals)
     return summary

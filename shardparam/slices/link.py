@@ -50,6 +50,10 @@ class Link(ABC):
         """
 
     @abstractmethod
+    def describe(self) -> str:
+        """What a summary says of how the model runs, if there is anything to say."""
+
+    @abstractmethod
     def depends_on_batches(self) -> str | None:
         """What in the model keeps statistics of the batches that a rank sees, if anything does."""
 

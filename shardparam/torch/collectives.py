@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,14 @@ from shardparam.gradients.terms import Alike
 from shardparam.torch.arrays import to_torch
 from shardparam.torch.guards import gradient_of
 from shardparam.torch.internals import never_compiled
+
+# It is told of each collective that the program calls, before anything is sent.
+listener: ContextVar[Callable[[Communicator], None] | None] = ContextVar("listener", default=None)
+
+
+def _announce(comm: Any) -> None:
+    if (listen := listener.get()) and isinstance(comm, Communicator):
+        listen(comm)
 
 
 def _run(function: Map | None, x: Any) -> Any:
@@ -58,6 +67,7 @@ def _note_mixing(node: Any, comm: Communicator, name: str) -> None:
 
 @never_compiled
 def _apply_and_watch(make_pair: Callable[..., Pair], x: Any, comm: Communicator, *arguments: Any) -> Any:
+    _announce(comm)
     result = _apply(make_pair, x, comm, *arguments)
     if result is not x and "same" not in arguments:  # that backward sends nothing
         _note_mixing(result.grad_fn, comm, make_pair.__name__)
@@ -97,6 +107,7 @@ def exchange(pieces: Iterable[Any], comm: Communicator) -> list[Any]:
     listed = list(pieces)
     if not isinstance(comm, Communicator) or not all(isinstance(piece, torch.Tensor) for piece in listed):
         raise WrongTypeError('sp.torch.exchange takes a list of tensors, and then a communicator such as mesh["ep"]')
+    _announce(comm)
     arrived = list(_Exchange.apply(comm, *listed))
     _note_mixing(next((piece.grad_fn for piece in arrived if piece.grad_fn), None), comm, "exchange")
     return arrived

@@ -1,5 +1,6 @@
 """What we need of PyTorch that has no public name, in one place. Its own FSDP and checkpointing use the same."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from operator import attrgetter
@@ -129,3 +130,52 @@ def note_step_made(optimizer: Any) -> None:
 def leave_unscaling_to_the_scaler(optimizer: Any) -> None:
     """A `GradScaler` would leave that to a fused optimizer."""
     vars(optimizer)["_step_supports_amp_scaling"] = False
+
+
+_INPUT_HOOKS = ("_forward_pre_hooks",)
+_OUTPUT_HOOKS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
+_EVERY_MODULE = vars(torch.nn.modules.module)
+next_node_number = attrgetter("_C._autograd._get_sequence_nr")(torch)  # autograd numbers its nodes as it makes them
+
+
+def hooks_of(module: Any) -> tuple[list[Any], list[Any]]:
+    """Those that see only a module's inputs, and those that see its outputs or their gradients too."""
+    fields = vars(module)
+    before = [hook for kind in _INPUT_HOOKS for hook in fields[kind].values()]
+    return before, [hook for kind in _OUTPUT_HOOKS for hook in fields[kind].values()]
+
+
+def has_hooks(module: Any) -> bool:
+    fields = vars(module)
+    return bool(
+        fields["_forward_pre_hooks"]
+        or fields["_forward_hooks"]
+        or fields["_backward_hooks"]
+        or fields["_backward_pre_hooks"]
+    )
+
+
+def global_hooks() -> list[Any]:
+    """Those that are registered for all modules."""
+    return [hook for kind in _INPUT_HOOKS + _OUTPUT_HOOKS for hook in _EVERY_MODULE[f"_global{kind}"].values()]
+
+
+def fields_without_hooks(module: Any) -> dict[str, Any]:
+    """A module's attributes, as they would be if it had never been hooked or compiled."""
+    kept = ("training", "_parameters", "_buffers", "_modules")
+    fresh = {key: value for key, value in vars(torch.nn.Module()).items() if key not in kept}
+    calls = ("_call_impl", "_compiled_call_impl")
+    return {key: value for key, value in vars(module).items() if key not in calls} | fresh
+
+
+def running_node_number() -> int:
+    """That of the node whose backward is running."""
+    node = torch._C._current_autograd_node()  # noqa: SLF001
+    return next_node_number() if node is None else node._sequence_nr()  # noqa: SLF001
+
+
+def without_dispatch_modes() -> Any:
+    """A context that hides operators from whatever counts or records them, as selective checkpointing does."""
+    if not torch._C._len_torch_dispatch_stack():  # noqa: SLF001
+        return contextlib.nullcontext()  # which saves an import that takes seconds
+    return torch.utils._python_dispatch._disable_current_modes()  # noqa: SLF001

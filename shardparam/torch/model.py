@@ -29,8 +29,9 @@ from shardparam.torch.sharding.hooks import Sharding
 from shardparam.torch.sharding.memory import MemoryPool
 from shardparam.torch.sharding.unit import Unit
 from shardparam.torch.split_weight import fetch_on_use
-from shardparam.torch.tensor_parallel.linears import TensorParallel, split_weights
-from shardparam.torch.tensor_parallel.plan import COLUMN, PARTIAL, Planned, read_plan
+from shardparam.torch.tensor_parallel.axis import Axis
+from shardparam.torch.tensor_parallel.plan import Plan
+from shardparam.torch.tensor_parallel.split_module import SplitModule
 
 
 class _Borrowed(FromArray):
@@ -64,10 +65,10 @@ class _Axes(NamedTuple):
             mesh[tuple(named)]  # refuses an axis that it lacks, or that is named twice
         return cls(mesh, shard, tensor_parallel)
 
-    def layout(self, tensor: Any, split_dim: int | None, is_partial: bool) -> Layout | None:
+    def layout(self, tensor: Any, split_dim: int | None) -> Layout | None:
         """A weight is sharded along its first dim that has something for every rank, or else its longest."""
         is_sharded = self.shard is not None and tensor.is_floating_point() and tensor.dim() > 0
-        if self.mesh is None or not (is_sharded or is_partial or split_dim is not None):
+        if self.mesh is None or not (is_sharded or split_dim is not None):
             return None
         entries: list[tuple[str, ...]] = [()] * tensor.dim()
         if split_dim is not None and self.tensor_parallel:
@@ -80,17 +81,7 @@ class _Axes(NamedTuple):
         return self.mesh.layout(*entries)
 
 
-def _split_dims(plan: list[Planned], entries: list[Entry]) -> dict[int, int]:
-    """By a split weight's `id`."""
-    dims = {id(w): 0 if p.style == COLUMN else 1 for p in plan if p.style != PARTIAL for w in split_weights(p)}
-    styles = {planned.module: planned.style for planned in plan}
-    for entry in entries:
-        if id(entry.tensor) in dims and len({styles.get(owner) for owner, _ in entry.places}) > 1:
-            raise ValueError(f"{' and '.join(map(repr, entry.names))} are tied, but the plan does not split them alike")
-    return dims
-
-
-def _member(entry: Entry, layout: Layout | None, partial: tuple[str, ...]) -> Variable:
+def _member(entry: Entry, layout: Layout | None) -> Variable:
     """Lazy if its tensor is or if it is to be cut, and else in the tensor's own memory."""
     name, tensor, recipe = entry.names[0], entry.tensor, recipe_of(entry.tensor)
     shape, dtype = tuple(tensor.shape), numpy_dtype(tensor.dtype, repr(name))
@@ -99,11 +90,7 @@ def _member(entry: Entry, layout: Layout | None, partial: tuple[str, ...]) -> Va
     value = MetaTensor(recipe or _Borrowed(tensor, name), shape, dtype) if recipe or layout else None
     declared = value or initializer(0, shape, dtype)
     is_weight = entry.kind is Kind.WEIGHT
-    member = (
-        Parameter(declared, name, layout=layout, partial_grad=partial)
-        if is_weight
-        else Variable(declared, name, persistable=True)
-    )
+    member = Parameter(declared, name, layout=layout) if is_weight else Variable(declared, name, persistable=True)
     if value is None:
         if not tensor.is_contiguous():
             tensor.data = tensor.data.contiguous()
@@ -177,20 +164,18 @@ def from_torch(
     refuse_overlaps(entries)
     chosen = choose_units(module, units) if shard else []
     comm = axes.mesh[tensor_parallel] if axes.mesh and tensor_parallel else None
-    planned = read_plan(module, plan, comm.size) if comm else []
-    dims = _split_dims(planned, entries)
-    partial = {id(weight) for p in planned if p.style == PARTIAL for weight in p.module.parameters()} - dims.keys()
+    planned = Plan(module, plan, comm.size) if comm else None
+    dims = planned.dims if planned else {}
     members = []
     for entry in entries:
-        key, is_weight = id(entry.tensor), entry.kind is Kind.WEIGHT
-        layout = axes.layout(entry.tensor, dims.get(key), key in partial) if is_weight else None
-        members.append(_member(entry, layout, (tensor_parallel,) if key in partial else ()))
+        layout = axes.layout(entry.tensor, dims.get(id(entry.tensor))) if entry.kind is Kind.WEIGHT else None
+        members.append(_member(entry, layout))
     borrowed = {member for member in members if isinstance(member.init_mode, _Borrowed)}
     link = _link(module, entries, members, shard)
     if shard:
         _shard(link, members, shard, chosen, regather)
-    if comm:
-        TensorParallel(link, tensor_parallel, comm, planned)
+    if comm and planned:
+        link.use_tensor_parallelism(SplitModule(module, planned, Axis(tensor_parallel, comm, link)))
     _synchronize(link, members, axes, sync_buffers)
     # What had values has them again: rank 0's.
     ParameterTuple(member for member in members if member.is_init or member in borrowed).init_data()

@@ -74,6 +74,7 @@ class ModuleLink(Link):
         self.names = ModuleNames(module, {slice: tie.entry.names[1:] for slice, tie in ties.items()})
         self.gradients = ModuleGradients(world, type(module).__name__, self._sync_buffers)
         self.sharding: Any = None
+        self._tensor_parallelism: Any = None
         self.is_whole = False  # inside `sp.torch.gathered`
         self.is_padding = False  # the forward that is running repeats a batch, only to keep the other ranks company
         self._buffers: ParameterTuple | None = None
@@ -93,6 +94,12 @@ class ModuleLink(Link):
 
     def use_sharding(self, sharding: Any) -> None:
         self.sharding = sharding
+
+    def use_tensor_parallelism(self, split_module: Any) -> None:
+        self._tensor_parallelism = split_module
+
+    def describe(self) -> str:
+        return self._tensor_parallelism.describe() if self._tensor_parallelism else ""
 
     def sync_at_each_reduction(self, buffers: ParameterTuple) -> None:
         self._buffers = buffers

@@ -5,7 +5,7 @@ Whoever mends a fault deletes its mark, and the random programs then use those f
 
 from typing import NamedTuple
 
-from programs.splits import WITH_SHARDING, WITH_TENSOR_PARALLELISM
+from programs.splits import WITH_SHARDING
 
 
 class Mark(NamedTuple):
@@ -23,14 +23,10 @@ class Mark(NamedTuple):
 
 
 _NO_GRAPH = "a unit whose output needs a gradient on only some ranks is fetched for backward on only those"
-_TRUSTED_PLAN = "the features between a column and its row stay split, whatever runs there"
 
 MARKS = [
     Mark("offsets_on_some_replicas train_only_the_offsets", WITH_SHARDING, _NO_GRAPH),
     Mark("offsets_on_some_replicas freeze_and_thaw", WITH_SHARDING, _NO_GRAPH, shown_with="train_only_the_offsets"),
-    Mark("layers_called_directly", WITH_TENSOR_PARALLELISM, "a column gives only this rank's features"),
-    Mark("softmax_between_column_and_row", WITH_TENSOR_PARALLELISM, _TRUSTED_PLAN),
-    Mark("unplanned_weight_between_column_and_row", WITH_TENSOR_PARALLELISM, _TRUSTED_PLAN),
 ]
 
 

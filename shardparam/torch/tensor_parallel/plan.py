@@ -1,162 +1,170 @@
-"""A tensor-parallel plan: which `nn.Linear`s are split and how, checked against the module."""
+"""`Plan`: which layers of a module are split and how, and which modules hold columns together with their rows."""
 
 import fnmatch
-import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from shardparam.base.errors import WrongTypeError
+from shardparam.hf import parallelism as hf
 from shardparam.slices.stored_names import without_wrappers
+from shardparam.torch.tensor_parallel.derivation import derive
+from shardparam.torch.tensor_parallel.recognition import Matrix, can_run, is_table, matrix_of
+from shardparam.torch.tensor_parallel.styles import Cut, Style
 
-COLUMN, ROW, PARTIAL = "column", "row", "partial"
-_HUGGING_FACE = {"colwise": COLUMN, "rowwise": ROW, "replicated_with_grad_allreduce": PARTIAL}
-_HEAD_SIZES = ("head_dim", "attention_head_size", "head_size", "d_head", "dim_head", "d_k", "key_value_proj_dim")
-_HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "heads")
-_FUSED = re.compile(r"qkv|(^|_)kv($|_)|gate_up|query_key_value|c_attn|in_proj|w12|w13", re.IGNORECASE)
-
-
-class Planned(NamedTuple):
-    """A module that the plan names, with its style."""
-
-    name: str
-    module: Any
-    style: str
-
-    @property
-    def split_features(self) -> int:
-        """How many features of a column or a row are divided among the ranks."""
-        return self.module.out_features if self.style == COLUMN else self.module.in_features
+_OUR_STYLES = ("column", "row", "vocabulary", "partial")
+_PARTIAL = ("partial", "replicated_with_grad_allreduce")
+_PAIRED = ("column", "row", "colwise", "rowwise")
 
 
-def read_plan(root: Any, plan: Any, ranks: int) -> list[Planned]:
-    """The plain `nn.Linear`s that are split, and the modules whose weights' gradients are parts of a sum."""
-    if plan is None:
-        matched = _match(root, _default_plan(root), must_match=False)  # it also covers layers that a config leaves out
-    elif isinstance(plan, Mapping) and all(type(text) is str for text in (*plan, *plan.values())):
-        matched = _match(root, plan, must_match=True)
-    else:
-        raise WrongTypeError(f'plan is a dict such as {{"*.up_proj": "column", "*.down_proj": "row"}}, not {plan!r}')
-    by_module: dict[Any, Planned] = {}
-    for match in matched:
-        for planned in _unwrap(match):
-            if by_module.setdefault(planned.module, planned).style != planned.style:
-                raise ValueError(f"the plan gives {planned.name!r} two styles")
-    if not by_module:
-        raise ValueError("the plan splits nothing")
-    if ranks > 1:
-        _check_splits(root, [match for match in matched if match.style != PARTIAL], ranks)
-    return list(by_module.values())
+def _linear_style(style: str) -> Style | None:
+    """What a style of ours or of transformers' means for a Linear. The others leave it whole."""
+    if style in ("column", "vocabulary") or "colwise" in style:
+        return Style.COLUMN
+    return Style.ROW if style == "row" or "rowwise" in style else None
 
 
-def _default_plan(root: Any) -> dict[str, str]:
-    """That of each Hugging Face base model in the module, but for embeddings, which are not split."""
-    plan = {}
-    for name, module in root.named_modules():
-        its_plan = getattr(getattr(module, "config", None), "base_model_tp_plan", None)
-        if not its_plan or getattr(module, "base_model", None) is not module:
-            continue
-        for pattern, style in its_plan.items():
-            if not style.startswith("embedding"):
-                plan[f"{name}.{pattern}" if name else pattern] = style
-    if not plan:
-        raise ValueError(
-            f"this {type(root).__name__} has no tensor-parallel plan of its own; pass one, such as "
-            'plan={"*.up_proj": "column", "*.down_proj": "row"}'
-        )
-    return plan
+def _linears(module: Any) -> Iterator[tuple[Any, Matrix]]:
+    """The outermost modules that act as a Linear. A LoRA layer counts as one."""
+    lora = hf.lora_parts(module)
+    if matrix := matrix_of(lora.base if lora else module):
+        yield module, matrix
+    elif not lora:
+        for child in module.children():
+            yield from _linears(child)
 
 
-def _match(root: Any, plan: Mapping[str, str], must_match: bool) -> list[Planned]:
-    """The modules whose names match the plan's patterns."""
-    # A wrapper such as activation checkpointing is in no `state_dict`'s names, and in no plan's.
-    modules = {without_wrappers(name): module for name, module in root.named_modules(remove_duplicate=False)}
-    matched = []
-    for pattern, given_style in plan.items():
-        names = [name for name in modules if fnmatch.fnmatchcase(name, pattern)]
-        if not names and must_match:
+def _table_cut(table: Any) -> Cut:
+    tokens, width = table.weight.shape
+    return Cut(Style.VOCABULARY, Matrix(width, tokens, 0))
+
+
+class Plan:
+    """The user's plan as it is. Without one, the model's own plan, and a derived one for the layers that it omits."""
+
+    def __init__(self, root: Any, given: Any, ranks: int) -> None:
+        is_dict = isinstance(given, Mapping) and all(type(text) is str for text in (*given, *given.values()))
+        if given is not None and not is_dict:
+            raise WrongTypeError(
+                f'plan is a dict such as {{"*.up_proj": "column", "*.down_proj": "row"}}, not {given!r}'
+            )
+        self.cuts: dict[Any, Cut] = {}  # by layer
+        self.dims: dict[int, int] = {}  # by a split weight's `id`
+        self.written: set[Any] = set()  # the layers that a plan names, and those inside the LoRA layers that it names
+        self.partial: list[Any] = []  # the modules that it calls so
+        self.loras: list[tuple[hf.Lora, Cut]] = []
+        self._root, self._ranks, self._linears = root, ranks, dict(_linears(root))
+        named = self._read(hf.own_plan(root) if given is None else given, is_given=given is not None)
+        if given is not None and not named:
+            raise ValueError("the plan splits nothing")
+        cuts = named if given is not None else self._completed(named)
+        for module, cut in sorted(cuts.items(), key=lambda item: item[1].style is not Style.VOCABULARY):
+            for layer, its_cut in self._layers_of(module, cut):
+                self._add(layer, its_cut)
+                if module in named:
+                    self.written.add(layer)
+        if not cuts:
+            raise ValueError(f"this {type(root).__name__} has no Linear and no embedding for tensor_parallel to split")
+
+    def _read(self, plan: Mapping[str, str], is_given: bool) -> dict[Any, Cut]:
+        """A model's own plan also covers layers that its config leaves out, so only the user's is checked."""
+        # A wrapper such as activation checkpointing is in no `state_dict`'s names, and in no plan's.
+        modules = {without_wrappers(name): m for name, m in self._root.named_modules(remove_duplicate=False)}
+        cuts: dict[Any, Cut] = {}
+        for pattern, style in plan.items():
+            names = [name for name in modules if fnmatch.fnmatchcase(name, pattern)]
+            if is_given:
+                self._check_entry(pattern, style, {name: modules[name] for name in names})
+            for name in names:
+                cut = self._cut_for(modules[name], style)
+                if cut and cuts.setdefault(modules[name], cut).style is not cut.style and is_given:
+                    raise ValueError(f"the plan gives {name!r} two styles")
+                if style in _PARTIAL:
+                    self.partial.append(modules[name])
+        return cuts
+
+    def _check_entry(self, pattern: str, style: str, matched: dict[str, Any]) -> None:
+        weights = (without_wrappers(name) for name, _ in self._root.named_parameters())
+        is_ours = style in _OUR_STYLES
+        if not matched and (is_ours or not any(fnmatch.fnmatchcase(name, pattern) for name in weights)):
             raise ValueError(f"the plan's pattern {pattern!r} matches no module's name")
-        style = _HUGGING_FACE.get(given_style, given_style)
-        if names and style not in (COLUMN, ROW, PARTIAL):
+        if not (is_ours or style in _PAIRED + _PARTIAL or hf.is_style(style)):
             raise ValueError(
-                f"{names[0]!r} has the style {given_style!r} in the plan; "
-                'only "column", "row" and "partial" can be used'
+                f"{next(iter(matched), pattern)!r} has the style {style!r} in the plan; use "
+                '"column", "row", "vocabulary", "partial" or a style of transformers'
             )
-        matched += [Planned(name, modules[name], style) for name in names]
-    return matched
+        for name, module in matched.items():
+            if is_ours and style != "partial" and not self._cut_for(module, style):
+                raise ValueError(
+                    f"cannot split {name!r} by {style}: it is a {type(module).__name__}, and only what computes as a "
+                    "plain nn.Linear or nn.Embedding can be split"
+                )
 
+    def _cut_for(self, module: Any, style: str) -> Cut | None:
+        linear_style = _linear_style(style)
+        if linear_style and is_table(module):
+            return _table_cut(module)
+        matrix = self._linears.get(module) or matrix_of(module)
+        return Cut(linear_style, matrix, is_paired=style in _PAIRED) if linear_style and matrix else None
 
-def _unwrap(planned: Planned) -> Iterator[Planned]:
-    """The module itself, or in a LoRA layer of peft's, its base and the adapters' matrices on the split side."""
-    name, module, style = planned
-    if style == PARTIAL:
-        yield planned
-    elif all(hasattr(module, field) for field in ("base_layer", "lora_A", "lora_B")):
-        side = "lora_B" if style == COLUMN else "lora_A"
-        yield from _unwrap(Planned(f"{name}.base_layer", module.base_layer, style))
-        for adapter, linear in getattr(module, side).items():
-            yield from _unwrap(Planned(f"{name}.{side}.{adapter}", linear, style))
-    elif type(module).forward is torch.nn.Linear.forward and "weight" in dict(module.named_parameters()):
-        yield planned
-    else:
-        raise ValueError(f"cannot split {name!r} by {style}: it is a {type(module).__name__}, and no plain nn.Linear")
+    def _completed(self, named: dict[Any, Cut]) -> dict[Any, Cut]:
+        """Adds the longest embeddings, the heads of that length, and every other Linear."""
+        embeddings = [module for module in self._root.modules() if isinstance(module, torch.nn.Embedding)]
+        tokens = max((module.num_embeddings for module in embeddings), default=0)
+        heads = {id(module.weight) for module in self._linears}
+        wanted = [module for module in embeddings if module.num_embeddings == tokens or id(module.weight) in heads]
+        cuts = {module: _table_cut(module) for module in wanted if is_table(module)} | named
+        whole = {id(module.weight) for module in embeddings if module not in cuts}
+        rest = {m: matrix for m, matrix in self._linears.items() if m not in cuts and id(m.weight) not in whole}
+        tables, children = {id(module.weight) for module in wanted}, set(self._root.children())
+        for module, matrix in rest.items():  # deeper down, a width that equals the vocabulary's may be an accident
+            if id(module.weight) in tables or (module in children and matrix.outputs == tokens):
+                cuts[module] = Cut(Style.COLUMN, matrix)
+        return cuts | derive(self._root, {module: matrix for module, matrix in rest.items() if module not in cuts})
 
+    def _layers_of(self, module: Any, cut: Cut) -> Iterator[tuple[Any, Cut]]:
+        """The module itself, or in a LoRA layer, its base and the adapters' matrices on the split side."""
+        if cut.length < self._ranks:
+            return  # some rank would have nothing
+        lora = hf.lora_parts(module)
+        if lora is None:
+            yield module, cut
+            return
+        self.loras.append((lora, cut))
+        for layer in [lora.base, *(lora.b if cut.style is Style.COLUMN else lora.a)]:
+            if matrix := matrix_of(layer):
+                yield layer, cut._replace(matrix=matrix)
 
-def _ancestors(name: str) -> Iterator[str]:
-    """The names of the modules above one, from its parent to the root."""
-    while name:
-        name = name.rpartition(".")[0]
-        yield name
+    def _add(self, layer: Any, cut: Cut) -> None:
+        """A tied weight is split as its first layer says, and its other layers take the style that fits."""
+        if self.dims.get(id(layer.weight), cut.dim) != cut.dim:
+            cut = Cut(Style.ROW if cut.style is Style.COLUMN else Style.COLUMN, cut.matrix)
+        self.cuts[layer] = cut
+        self.dims |= {id(weight): dim for weight, dim in cut.split_weights(layer)}
 
+    def _has_columns_and_rows(self, layers: list[Any]) -> bool:
+        return {self.cuts[layer].style for layer in layers} >= {Style.COLUMN, Style.ROW}
 
-def _check_splits(root: Any, linears: list[Planned], ranks: int) -> None:
-    """A rank's features of a column must be what its rows take in, and whole heads."""
-    features: defaultdict[tuple[str, str], set[int]] = defaultdict(set)  # by an ancestor's name and a style
-    for linear in linears:
-        for ancestor in _ancestors(linear.name):
-            features[ancestor, linear.style].add(linear.split_features)
-    for linear in linears:
-        if linear.style == COLUMN:
-            _check_heads(linear, root.get_submodule(linear.name.rpartition(".")[0]), ranks)
-        other_style = ROW if linear.style == COLUMN else COLUMN
-        block = next((ancestor for ancestor in _ancestors(linear.name) if features[ancestor, other_style]), None)
-        if block is None:
-            raise ValueError(
-                f'the plan splits {linear.name!r} by {linear.style}, but has no "{other_style}" to go with it'
-            )
-        if linear.style == COLUMN:
-            _check_not_fused(linear, features[block, COLUMN], features[block, ROW])
+    def blocks(self) -> dict[Any, list[Any]]:
+        """The smallest modules that run both columns and rows, each with those of its layers that no other has."""
+        found: dict[Any, list[Any]] = {}
+        seen = set()
 
+        def visit(module: Any) -> list[Any]:
+            if module in seen:
+                return []
+            seen.add(module)
+            if module in self.cuts:
+                return [module] if self.cuts[module].is_paired else []
+            layers = [layer for child in module.children() for layer in visit(child)]
+            unpaired = [child for child in module.children() if child in self.written and child not in layers]
+            if can_run(module) and self._has_columns_and_rows(layers):
+                found[module] = layers
+                return []
+            if can_run(module) and not layers and self._has_columns_and_rows(unpaired):
+                found[module] = [layer for layer in unpaired if self.cuts[layer].style is not Style.VOCABULARY]
+            return layers
 
-def _first_int_attribute(module: Any, names: tuple[str, ...]) -> int | None:
-    values = (getattr(module, name, None) for name in names)
-    return next((value for value in values if type(value) is int), None)
-
-
-def _check_heads(column: Planned, parent: Any, ranks: int) -> None:
-    head_size = _first_int_attribute(parent, _HEAD_SIZES)
-    head_count = _first_int_attribute(parent, _HEAD_COUNTS)
-    if head_size:
-        heads, rest = divmod(column.split_features, head_size)
-        if rest == 0 and heads % ranks != 0:
-            raise ValueError(
-                f"cannot split {column.name!r} over {ranks} ranks: that would cut through one of its {heads} attention "
-                f"heads; use a number of ranks that divides {heads}, or leave the attention out of the plan"
-            )
-    elif head_count and column.split_features % head_count == 0:
-        raise ValueError(
-            f"cannot split {column.name!r}: its module knows only its number of heads, {head_count}, and would cut "
-            "through them; give it a `head_dim`, and reshape with -1 for the number of heads"
-        )
-
-
-def _check_not_fused(column: Planned, column_features: set[int], row_features: set[int]) -> None:
-    """A fused projection shows by its name, or by having a multiple of the features that the rows beside it take."""
-    is_multiple = any(column.split_features % features == 0 for features in row_features)
-    if _FUSED.search(column.name.rpartition(".")[2]) or (is_multiple and column_features.isdisjoint(row_features)):
-        raise ValueError(
-            f"cannot split {column.name!r} by column: it is a fused projection, whose parts a cut would separate; "
-            "make it one Linear for each part, or leave it and its row out of the plan"
-        )
+        visit(self._root)
+        return found

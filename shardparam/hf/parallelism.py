@@ -1,0 +1,54 @@
+"""What tensor parallelism needs to know of transformers and peft: their plans, their caches and their LoRA layers."""
+
+import contextlib
+import importlib
+import sys
+from typing import Any, NamedTuple
+
+# Those that register styles. Each version of transformers has some of them.
+_STYLE_MODULES = ("integrations.tensor_parallel", "distributed.tensor_parallel", "distributed.expert_parallel")
+
+
+class Lora(NamedTuple):
+    """The parts of a LoRA layer, which computes `base(x) + b(a(dropout(x)))` for each adapter."""
+
+    base: Any
+    a: list[Any]
+    b: list[Any]
+    dropouts: list[Any]
+    is_plain: bool  # no variant, such as DoRA, puts the parts together in another way
+
+
+def own_plan(root: Any) -> dict[str, str]:
+    """The plans of the base models inside a module, with patterns that start at the module."""
+    plan: dict[str, str] = {}
+    for name, module in root.named_modules():
+        own = getattr(getattr(module, "config", None), "base_model_tp_plan", None)
+        if own and getattr(module, "base_model", None) is module:
+            plan |= {f"{name}.{pattern}".lstrip("."): style for pattern, style in own.items()}
+    return plan
+
+
+def is_style(style: str) -> bool:
+    """Whether transformers has a style of this name."""
+    if "transformers" not in sys.modules:
+        return False
+    styles: set[str] = set()
+    for name in _STYLE_MODULES:
+        with contextlib.suppress(ModuleNotFoundError):
+            styles.update(getattr(importlib.import_module(f"transformers.{name}"), "ALL_PARALLEL_STYLES", ()))
+    return style in styles
+
+
+def is_cache(value: Any) -> bool:
+    """Whether this is where a model keeps its keys and values from one token to the next."""
+    caches = sys.modules.get("transformers.cache_utils")
+    return caches is not None and isinstance(value, caches.Cache)
+
+
+def lora_parts(module: Any) -> Lora | None:
+    """Those of one of peft's LoRA layers."""
+    if not all(hasattr(module, field) for field in ("base_layer", "lora_A", "lora_B", "lora_dropout")):
+        return None
+    a, b, dropouts = (list(its.values()) for its in (module.lora_A, module.lora_B, module.lora_dropout))
+    return Lora(module.base_layer, a, b, dropouts, not getattr(module, "lora_variant", None))

@@ -23,10 +23,17 @@ class Mixing(nn.Module):
         return x + self.share * x.mean(-1, keepdim=True)
 
 
+class Clamping(nn.PReLU):
+    def forward(self, x):
+        self.weight.data.clamp_(max=0.1)
+        return super().forward(x)
+
+
 MIDDLES = {
     "elementwise": (nn.GELU, "fast"),
     "in place": (lambda: nn.ReLU(inplace=True), "fast"),
     "one weight for all features": (nn.PReLU, "fast"),
+    "a weight that is written": (Clamping, "safe"),
     "a dropout module": (nn.Dropout, "fast"),
     "a weight for each feature": (lambda: nn.LayerNorm(14), "safe"),
     "softmax": (lambda: nn.Softmax(-1), "safe"),

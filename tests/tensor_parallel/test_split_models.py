@@ -4,7 +4,7 @@ import copy
 
 import pytest
 from expect import close
-from split_modules import Twins, forms, nn, numbers
+from split_modules import Mlp, Twins, forms, nn, numbers
 from torch_models import PLANS, VOCABULARY, assert_trains_as_one_process, batch_for, build, torch, transformers
 
 import shardparam as sp
@@ -36,6 +36,26 @@ def test_the_usual_blocks_run_in_the_fast_form(name, dtype):
     assert list(forms(params).values()) == ["decided at its first call"] * 4
     model(batch_for(name, 0))
     assert list(forms(params).values()) == ["fast"] * 4
+
+
+@pytest.mark.ranks(6)
+@pytest.mark.parametrize("units", [None, [nn.Linear, nn.PReLU]])
+def test_a_lazy_sharded_module_has_its_gradients_in_hooks(units):
+    def make():
+        return nn.Sequential(*(Mlp(nn.PReLU()) for _ in range(2))).double()
+
+    with sp.torch.lazy():
+        model = make()
+    mesh, reference, seen = sp.Mesh(dp=2, tp=-1), make(), []
+    params = sp.from_torch(model, mesh=mesh, shard="dp", units=units, tensor_parallel="tp")
+    params.init_data()
+    reference.load_state_dict({p.name: torch.from_numpy(p.gather()) for p in params})
+    for module in model, reference:
+        module[0].up.weight.register_post_accumulate_grad_hook(lambda weight: seen.append(weight.grad.clone()))
+        module(numbers(3, 5)).sin().mean().backward()
+    close(seen[0], seen[1].tensor_split(mesh["tp"].size)[mesh["tp"].rank], 1e-10)
+    close(model[0].middle.weight.grad.norm(), reference[0].middle.weight.grad.norm(), 1e-10)
+    assert list(forms(params).values()) == ["fast"] * 2
 
 
 def decoder(config=transformers.LlamaConfig, **options):

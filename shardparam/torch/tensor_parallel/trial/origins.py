@@ -32,6 +32,7 @@ class Origins(TorchFunctionMode):
         super().__init__()
         self._has_cache = has_cache  # which may keep its length in a tensor
         self._labels: weakref.WeakKeyDictionary[Any, frozenset[str]] = weakref.WeakKeyDictionary()
+        self._written: weakref.WeakSet[Any] = weakref.WeakSet()
         self._had_grad_mode = torch.is_grad_enabled()
 
     def of(self, value: Any) -> frozenset[str]:
@@ -41,6 +42,10 @@ class Origins(TorchFunctionMode):
     def label(self, value: Any, labels: Iterable[str]) -> None:
         for tensor in tensors_in(value):
             self._labels[tensor.untyped_storage()] = self.of(tensor).union(labels)
+
+    def is_written(self, tensor: Any) -> bool:
+        """Whether anything has changed it in place."""
+        return tensor.untyped_storage() in self._written
 
     def of_survivors(self, ignored: Iterable[Any]) -> frozenset[str]:
         """The labels of all the tensors that still exist, wherever they are kept."""
@@ -57,6 +62,9 @@ class Origins(TorchFunctionMode):
         is_read = result is not None and _has_tensors((args, kwargs)) and not _has_tensors(result)
         if is_read and (labels or not self._has_cache):
             raise Unfit(f"what it does may depend on a tensor's values, which it reads in {name}")
+        is_in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__")) or result is None
+        if is_in_place and args and isinstance(args[0], torch.Tensor):
+            self._written.add(args[0].untyped_storage())
         if labels:
             self.label(args[:1] if result is None else result, labels)
         return result

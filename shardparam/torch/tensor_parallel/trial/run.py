@@ -72,6 +72,7 @@ class Run:
         self._copier = Copier(self._replacement)
         cuts = [] if features is Features.OWN else call.cache_cuts
         self._caches = Caches(call.caches, cuts, torch.nan if features is Features.POISONED else 1.0)
+        self._named_weights: dict[str, Any] = {}
         self._stand_ins: list[Any] = []
         self._outer_labels: set[str] = set()  # of what all ranks must have alike, with its whole gradient
         self._prepare_modules()
@@ -98,6 +99,8 @@ class Run:
             raise Unfit("it keeps split features")
         if both := self.inner_weights & (self._outer_labels | leaving):
             raise Unfit(f"{min(both)!r} acts on both split and whole features")
+        if written := [name for name in self.inner_weights if self._origins.is_written(self._named_weights[name])]:
+            raise Unfit(f"it writes to {min(written)!r}, of which the fast form would use a copy")
 
     # The copy
 
@@ -144,7 +147,9 @@ class Run:
         """Only a weight that is reached as an attribute gets its name, since only there can its gradient be summed."""
         for attribute, weight in twin.named_parameters(recurse=False, remove_duplicate=False):
             vars(twin)[attribute] = named = weight.clone()
-            self._origins.label(named, [f"{path}.{attribute}".lstrip(".")])
+            name = f"{path}.{attribute}".lstrip(".")
+            self._origins.label(named, [name])
+            self._named_weights[name] = named
             self._stand_ins.append(named)
 
     # What runs in it

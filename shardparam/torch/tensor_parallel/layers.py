@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardparam.torch.collectives import unwatched
 from shardparam.torch.guards import Guard
-from shardparam.torch.internals import is_in_backward, never_compiled, registries
+from shardparam.torch.internals import ignoring_subclasses, is_in_backward, never_compiled, registries
 from shardparam.torch.tensor_parallel.axis import Axis, Forward
 from shardparam.torch.tensor_parallel.styles import Cut, Style
 from shardparam.torch.tensor_parallel.verdict import OUTSIDE, PLANNED, SAFE, Verdict
@@ -48,7 +48,13 @@ class SplitLayer(Forward):
         for weight, guard in self._guards:
             guard.block(weight, "split", _REASON)
 
+    def _has_values(self) -> bool:
+        return not any(guard.await_values or "lazy" in guard.reasons for _, guard in self._guards)
+
     def _with_slices(self, compute: Callable[[Any], Any], x: Any) -> Any:
+        if type(x) is torch.Tensor and not self.axis.link.sharding and self._has_values():
+            with ignoring_subclasses():  # which is quicker than changing the weights' class twice
+                return compute(x)
         for weight, guard in self._guards:
             guard.lift(weight, "split")
         try:

@@ -11,7 +11,7 @@ from shardparam.comm.transport import Section
 from shardparam.gradients import values
 from shardparam.gradients.buffers import Buffer, lies_in_a_buffer
 from shardparam.gradients.sparse import SelectedRows
-from shardparam.gradients.terms import EVERY_AXIS, IGNORED, OWN, REDUCED, Offer, Record, Term, Terms
+from shardparam.gradients.terms import EVERY_AXIS, IGNORED, OVER_REPLICAS, OWN, Offer, Record, Term, Terms
 from shardparam.gradients.values import Value
 from shardparam.slices.slice import Slice
 
@@ -46,15 +46,15 @@ class Gradient:
         "_record",
         "_reduced",
         "_scattered",
-        "edits",
         "loop",
+        "rewrites",
         "slice",
     )
 
     def __init__(self, slice: Slice, is_frozen: bool = False) -> None:
         self.slice, self._is_frozen = slice, is_frozen
         self.loop: Any = None  # from the start of a loop over `accumulate` to its step
-        self.edits = 0  # how often the program has replaced, scaled or cleared it
+        self.rewrites = 0  # how often the program has replaced, scaled or cleared it
         # The own term is kept in two fields, since thousands are assigned in a step.
         self._own: Value | None = None
         self._record = OWN
@@ -100,7 +100,7 @@ class Gradient:
                 value = values.copied(value)
         if self._arriving:
             self._receive()
-        self.edits += 1
+        self.rewrites += 1
         self._reduced = self._private = None
         if self._scattered:  # as in `p.grad = p.grad * 2`: it speaks for the same ranks
             self._own, self._scattered = None, Term(value, self._scattered.record)
@@ -118,7 +118,7 @@ class Gradient:
 
     def scale(self, factor: float) -> None:
         self._receive()
-        self.edits += 1
+        self.rewrites += 1
         private, buffer = self._private, self._buffer
         if self._reduced and buffer and self._reduced.values is buffer.view and private is buffer.array:
             values.scaled(buffer.array, factor, buffer.array)
@@ -133,7 +133,7 @@ class Gradient:
 
     def clear(self) -> None:
         self._own = self._scattered = self._reduced = self._arriving = self._private = None
-        self.edits += 1
+        self.rewrites += 1
 
     # What reductions and loops read
 
@@ -186,7 +186,7 @@ class Gradient:
             raise two_axes(self.slice)
         self._arriving = term, job
 
-    def take_mean(self, mean: Value | Buffer, record: Record) -> None:
+    def take_loop_mean(self, mean: Value | Buffer, record: Record) -> None:
         """Takes a loop's mean over its micro-batches as the own term or, if its record has an axis, the scattered."""
         shown = mean.view if isinstance(mean, Buffer) else mean
         if record.axis is None:
@@ -198,9 +198,9 @@ class Gradient:
         """Becomes the result of a reduction."""
         self._own = self._scattered = self._arriving = None
         if type(reduced) is Buffer:
-            self._reduced, self._private = Term(reduced.view, REDUCED), reduced.array
+            self._reduced, self._private = Term(reduced.view, OVER_REPLICAS), reduced.array
         else:
-            self._reduced = None if reduced is None else Term(values.locked(reduced), REDUCED)  # type: ignore[arg-type]
+            self._reduced = None if reduced is None else Term(values.locked(reduced), OVER_REPLICAS)  # type: ignore[arg-type]
             self._private = None
 
     def _new_record(self) -> Record:

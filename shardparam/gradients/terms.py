@@ -41,7 +41,7 @@ class Record(NamedTuple):
         return Record(self.axis, other.weight, made_in, self.assumed | other.assumed)
 
 
-OWN, REDUCED = Record(), Record(EVERY_AXIS)
+OWN, OVER_REPLICAS = Record(), Record(EVERY_AXIS)
 
 
 class Share(NamedTuple):

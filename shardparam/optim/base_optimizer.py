@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from shardparam.base import threads
 from shardparam.base.errors import WrongTypeError, check_flag
 from shardparam.comm.communicator import Communicator
-from shardparam.gradients.accumulation.accumulator import Accumulator
+from shardparam.gradients.accumulation.accumulator import Accumulator, forget_loops
 from shardparam.layout.placement import Placement
 from shardparam.optim.param_group import ParamGroup, state_bytes
 from shardparam.optim.state import refuse_copy
@@ -82,6 +82,7 @@ class BaseOptimizer:
         for p in self.params.members.parameters:
             p.gradient.clear()  # inside `gathered`, the block's
         self._accumulator.reset()
+        forget_loops(self._gradients)
 
     def accumulate(
         self,

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Self
 
 from shardparam.base.errors import WrongTypeError, check_flag, check_number
-from shardparam.gradients.accumulation.accumulator import samples_of
+from shardparam.gradients.accumulation.accumulator import forget_loops, samples_of
 from shardparam.parameters import replicas
 from shardparam.parameters.members import Members, not_a_parameter
 from shardparam.parameters.names import check_prefix
@@ -128,8 +128,7 @@ class ParameterTuple(tuple[Any, ...]):
         gradients = [p.gradient for p in self.members.parameters]
         for gradient in gradients:
             gradient.clear()
-        for loop in {gradient.loop for gradient in gradients} - {None}:
-            loop.forget_cleared(gradients)
+        forget_loops(gradients)
 
     def scale_grads(self, factor: float) -> None:
         """Multiply each gradient by `factor`."""

@@ -60,7 +60,7 @@ def is_balanced(total: int) -> bool:
     return not total % _MODULUS
 
 
-class Sample:
+class ReplicaProbe:
     """A digest of a few elements of each float slice, cheap enough for every step. It keeps their arrays alive."""
 
     def __init__(self, slices: list[Slice]) -> None:

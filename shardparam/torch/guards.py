@@ -138,6 +138,7 @@ class _Tracked:
     __slots__ = ()
 
     @property
+    @never_compiled
     def grad(self) -> Any:
         gradient = gradient_of(self)
         return gradient.read() if gradient else own_grad(self)

@@ -179,3 +179,13 @@ def without_dispatch_modes() -> Any:
     if not torch._C._len_torch_dispatch_stack():  # noqa: SLF001
         return contextlib.nullcontext()  # which saves an import that takes seconds
     return torch.utils._python_dispatch._disable_current_modes()  # noqa: SLF001
+
+
+def has_views(tensor: Any) -> bool:
+    """Whether another tensor, or an array, lies in this one's memory."""
+    return _storage_uses is not None and not tensor.is_sparse and count_users(tensor.untyped_storage()) > 2
+
+
+def function_modes() -> list[Any]:
+    """This thread's `TorchFunctionMode`s, the innermost last."""
+    return attrgetter("overrides._get_current_function_mode_stack")(torch)()

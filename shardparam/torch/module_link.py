@@ -17,7 +17,7 @@ from shardparam.slices.slice import Slice
 from shardparam.torch.arrays import to_torch
 from shardparam.torch.arrivals import Arrivals
 from shardparam.torch.gradients.module_gradients import ModuleGradients
-from shardparam.torch.guards import find_guard, gradient_of
+from shardparam.torch.guards import Guard, find_guard, gradient_of
 from shardparam.torch.internals import ignoring_subclasses, registries, set_versions, tensors_sharing_memory, version_of
 from shardparam.torch.inventory import Entry, Kind, Structure, take_inventory
 from shardparam.torch.stored_names import ModuleNames
@@ -162,10 +162,13 @@ class ModuleLink(Link):
 
     def follow(self, slice: Slice) -> None:
         tie = self.ties[slice]
-        if self._arrivals and (guard := find_guard(tie.tensor)) and guard.await_values:
-            guard.await_values()
+        if self._is_arriving(tie):
+            Guard.of(tie.tensor).check("a use of its slice")
         with ignoring_subclasses():
             self._follow(slice, tie)
+
+    def _is_arriving(self, tie: Tie) -> bool:
+        return bool(self._arrivals and (guard := find_guard(tie.tensor)) and guard.await_values)
 
     def lend(self, slice: Slice) -> None:
         self.follow(slice)
@@ -177,7 +180,7 @@ class ModuleLink(Link):
             self._take(slice, owner.get_extra_state())
             return
         if kind is Kind.WEIGHT:
-            is_there = not tie.has_moved() and tie.tensor.is_contiguous()
+            is_there = self._is_arriving(tie) or (not tie.has_moved() and tie.tensor.is_contiguous())
             if not (registries(owner)[0].get(attribute) is tie.tensor and is_there) and not self.is_whole:
                 raise RuntimeError(
                     f"PyTorch has moved {slice.name!r} to new memory, as module.to(...) or assigning a new tensor "

@@ -171,6 +171,7 @@ def test_a_plain_loop_overlaps_its_gradients_and_gives_the_bits_of_one_host(opti
 
 USES = {
     "a function": lambda model: model[2].weight.sum().item(),
+    "a new tensor": lambda model: torch.asarray(model[2].weight, copy=True, requires_grad=False).sum().item(),
     "numpy": lambda model: float(model[2].weight.detach().numpy().sum()),
     "a copy": lambda model: copy.deepcopy(model)[2].weight.sum().item(),
     "the state_dict": lambda model: model.state_dict()["2.weight"].sum().item(),
@@ -202,3 +203,14 @@ def test_a_rank_without_samples_sends_nothing_early():
         model(torch.tensor([[1.0], [float("nan")]][rank])).backward()
         optimizer.step(weight=1 - rank)
     assert model.weight.item() == -3
+
+
+@pytest.mark.ranks(2, ranks_per_host=1)
+def test_the_wait_for_values_leaves_nothing_behind_and_the_programs_modes_alone():
+    def modes_after_a_forward(model):
+        model(torch.ones(512))
+        return torch.overrides._get_current_function_mode_stack()
+
+    assert plain_loop("AdamW", 1, modes_after_a_forward)[2] == [[]] * 3
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        assert plain_loop("AdamW", 1, modes_after_a_forward)[2] == [[mode]] * 3

@@ -76,3 +76,26 @@ def test_unequal_weights_where_the_ranks_gradients_mix(loop):
         column_loss(count).backward()
     with pytest.raises(ValueError, match=r"all_to_all has mixed.*sp\.torch\.backward"):
         optimizer.step(sum(weights) if loop == "step" else None)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("shard", [None, "dp"])
+def test_a_rank_whose_only_batch_has_a_loss_of_nan_and_no_weight_is_ignored(shard):
+    model, mask = torch.nn.Linear(1, 1, bias=False), torch.tensor([1.0 - sp.world().rank])
+    torch.nn.init.ones_(model.weight)
+    optimizer = sp.optim.SGD(sp.from_torch(model, shard=shard), 1.0)
+    loss = sp.torch.backward(optimizer, lambda mask: (3 * model(mask)).sum() / mask.sum(), [mask], weight=torch.sum)
+    optimizer.step()
+    assert (loss, optimizer.params[0].gather().item()) == (3, -2)
+
+
+@pytest.mark.ranks(2)
+def test_a_skipped_batch_leaves_the_next_step_free_to_weigh():
+    model, rank = torch.nn.Linear(1, 1, bias=False), sp.world().rank
+    torch.nn.init.zeros_(model.weight)
+    optimizer = sp.optim.SGD(sp.from_torch(model), 1.0)
+    sp.torch.backward(optimizer, model, [torch.ones(1)])
+    optimizer.zero_grad()
+    model(torch.tensor([4.0 * rank])).backward()
+    optimizer.step(weight=1 + 2 * rank)
+    assert model.weight.item() == -3

@@ -6,6 +6,7 @@ import math
 import pickle
 import weakref
 
+import jobs
 import pytest
 from expect import bytes_sent, close
 from torch_models import PLANS, assert_same_weights, batch_for, build, loss_of, torch
@@ -286,3 +287,75 @@ def test_a_module_in_both_ddp_and_from_torch_is_refused(is_ddp_first):
         wrappers[not is_ddp_first](model)
     del kept
     torch.distributed.destroy_process_group()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("clears", ["a new optimizer", "the module"])
+def test_an_abandoned_loop_does_not_leave_later_gradients_unreduced(clears):
+    pair = Pair()
+    for _ in pair.optimizer.accumulate([0, 1]):
+        break
+    if clears == "the module":
+        pair.model.zero_grad()
+        pair.backward()
+        with pytest.raises(RuntimeError, match="has not run to its end"):
+            clip_norm(pair.model.parameters(), 0.01)
+        return
+    pair.optimizer = sp.optim.SGD(pair.params, 0.5)
+    pair.optimizer.zero_grad()
+    pair.backward()
+    close(*pair.both(lambda model: clip_norm(model.parameters(), 0.01)))
+    pair.step()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kept", ["a view of the mean", "a flat buffer"])
+def test_a_view_that_cannot_follow_the_mean_is_refused(kept):
+    model = torch.nn.Linear(2, 1, bias=False)
+    sp.from_torch(model)
+    if kept == "a flat buffer":
+        flat = torch.zeros(2)
+        model.weight.grad = flat.view(1, 2)
+    else:
+        model(torch.ones(2)).backward()
+        flat = model.weight.grad.view(-1)
+    model(torch.ones(2)).backward()
+    with pytest.raises(RuntimeError, match="keeps a view of the gradient of 'weight'"):
+        clip_norm(model.parameters(), 1.0)
+    assert flat.shape == (2,)  # the view has been kept all along
+
+
+@pytest.mark.ranks(2)
+def test_a_step_inside_backward_is_refused():
+    model = torch.nn.Linear(2, 1, bias=False)
+    sp.from_torch(model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step() or optimizer.zero_grad())
+    with pytest.raises(RuntimeError, match="'weight' was updated inside backward"):
+        model(torch.ones(2)).backward()
+
+
+@pytest.mark.ranks(2)
+def test_a_lone_read_between_two_backward_passes_raises():
+    pair = Pair()
+    with pytest.raises(sp.CollectiveError, match=r"may read weight\.grad alone only"):
+        pair.backward()
+        if sp.world().rank == 0:
+            pair.model.gain.grad.norm()
+        pair.backward()
+        pair.model.gain.grad.norm()
+        pair.optimizer.step()
+
+
+@pytest.mark.launches
+def test_compiled_code_sees_the_mean(tmp_path):
+    program = """
+        import torch
+        model = torch.nn.Linear(1, 1, bias=False)
+        sp.from_torch(model)
+        for _ in range(2):
+            torch.compile(model, backend="eager", fullgraph=True)(torch.tensor([1.0 + sp.world().rank])).backward()
+        assert torch.compile(lambda: torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0), backend="eager")() == 3
+        assert abs(model.weight.grad.item() - 1) < 1e-5
+    """
+    jobs.passes(jobs.launch("run", 2, jobs.script(tmp_path, program)))

@@ -46,6 +46,12 @@ def loop_of(gradients: Iterable[Gradient]) -> "Accumulator | None":
     return next(filter(None, map(attrgetter("loop"), gradients)), None)
 
 
+def forget_loops(cleared: list[Gradient]) -> None:
+    """After `zero_grad`: resets the loops that have ended, and whose gradients are all among these."""
+    for loop in set(map(attrgetter("loop"), cleared)) - {None}:
+        loop.forget_cleared(cleared)
+
+
 def samples_of(gradients: list[Gradient], section: Section | None, weight: float | None, mean: bool = True) -> Samples:
     """What some gradients are the mean of, for a reduction that is not an optimizer's step."""
     if not (loop := loop_of(gradients)):
@@ -244,7 +250,7 @@ class Accumulator:
         return None
 
     def forget_cleared(self, cleared: list[Gradient]) -> None:
-        """After `zero_grad` on a tuple: resets a loop that has ended, if all its gradients are gone."""
+        """Resets it if it has ended, and all its gradients are gone."""
         if not self.is_running and set(cleared).issuperset(self._gradients):
             self.reset()
 

@@ -74,7 +74,7 @@ class ExactSum:
         self._over = self._world.among(overs[self._world.rank])
         self._places = [ranks.index(rank) for rank, ranks in enumerate(overs)]
         self._own, self._given = set(gradients), set[Gradient]()  # the second have had a term on this rank
-        self._gone: dict[Gradient, int] = {}  # those that have left in this pass's blocks, with their edits by then
+        self._gone: dict[Gradient, int] = {}  # those that have left in this pass's blocks, with their count of rewrites
         self._goes_on = True  # some rank may have another micro-batch
         self._passes, self._departures = 0, Counter[Gradient]()
         self._scale = 0.0  # a power of two that keeps the weighted terms in range, from the first weight
@@ -100,14 +100,14 @@ class ExactSum:
             if weight and term is not None:
                 fault = fault or self._meddling([gradient])
                 fault = fault or (None if gradient in self._own else made_in_another_loop(gradient.slice))
-                self._gone[gradient] = gradient.edits
+                self._gone[gradient] = gradient.rewrites
         self._departures.update(outer)
         keys = [(gradient, self._departures[gradient]) for gradient in outer]
         self._add(reducer, made, keys, call, details, Samples(weight, fault=fault))
 
     def _meddling(self, gradients: Iterable[Gradient]) -> Exception | None:
         for gradient in gradients:
-            if self._gone.get(gradient, gradient.edits) != gradient.edits:
+            if self._gone.get(gradient, gradient.rewrites) != gradient.rewrites:
                 return RuntimeError(
                     f"the gradient of {gradient.slice.name!r} was scaled, replaced or cleared after its block, but "
                     "with exact=True it has left by then; change it inside the block, or use scale_grads after the loop"

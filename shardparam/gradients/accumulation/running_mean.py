@@ -158,6 +158,6 @@ class RunningMean:
     def publish(self, total_weight: float) -> None:
         """Makes the means the gradients."""
         for i, (mean, _) in self._own.results(total_weight).items():
-            self._gradients[i].take_mean(mean, self._own_records.get(i, self._usual))
+            self._gradients[i].take_loop_mean(mean, self._own_records.get(i, self._usual))
         for i, (mean, samples) in self._scattered.results().items():
-            self._gradients[i].take_mean(mean, self._scattered_records[i]._replace(weight=samples))
+            self._gradients[i].take_loop_mean(mean, self._scattered_records[i]._replace(weight=samples))

@@ -120,7 +120,7 @@ class Wish(NamedTuple):
 
 
 class EarlySums:
-    """Makes and settles the bets for the gradients of a reducer over the world, by their numbers there."""
+    """Opens and closes the bets for the gradients of a reducer over the world, by their numbers there."""
 
     def __init__(self, reducer: Reducer) -> None:
         self._reducer, self._world = reducer, reducer.group
@@ -131,7 +131,7 @@ class EarlySums:
         self._buckets: list[Bucket] = []
         self._open: _Bet | None = None
         self._stays_out = False  # of the open one
-        self._settled: _Bet | None = None  # whose sums the present gradients may use
+        self._closed: _Bet | None = None  # whose sums the present gradients may use
         self._rival: object = None  # another model's promise, which held the lane last time
         self._pause = self._pause_left = 0
         self.last_weight: float | None = None
@@ -155,18 +155,18 @@ class EarlySums:
         elif (array := term()) is not None:
             with self._world.operation:
                 if not bet.has_entered:
-                    self._settled = None
+                    self._closed = None
                     bet.enter(weight)
                 bet.put(i, array)
 
     def spoil(self, i: int) -> None:
         """The program has changed a gradient, or has been given the means to."""
-        for bet in self._open, self._settled:
+        for bet in self._open, self._closed:
             if bet:
                 bet.spoil(i)
 
     def share(self, i: int) -> EarlyShare | None:
-        return self._settled.share(i) if self._settled else None
+        return self._closed.share(i) if self._closed else None
 
     @property
     def has_entered(self) -> bool:
@@ -179,7 +179,7 @@ class EarlySums:
             pause = self._pause
         return Wish(list(self._counts), not pause)
 
-    def settle(self, wish: Wish, weight: float | None, terms: Callable[[int], np.ndarray | None]) -> None:
+    def close_bet(self, wish: Wish, weight: float | None, terms: Callable[[int], np.ndarray | None]) -> None:
         """Collective over the world, once the ranks have agreed on `wish`: ends the open bet, and promises the next.
 
         What has not left yet leaves now, as `terms` gives it.
@@ -190,7 +190,7 @@ class EarlySums:
                 self._learn(bet.is_mostly_sound and bet.weight == weight)
                 for i in bet.awaited():
                     bet.put(i, terms(i))
-                self._settled = bet
+                self._closed = bet
             self._lane.keep_promise()
         self._open, self._stays_out, self.last_weight = None, False, weight
         self._counts, self._last_counts = Counter(), self._counts

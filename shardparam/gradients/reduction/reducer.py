@@ -92,11 +92,11 @@ class Reducer:
     # Replicas
 
     @functools.cached_property
-    def _sample(self) -> comparison.Sample:
-        return comparison.Sample(self.slices)
+    def _probe(self) -> comparison.ReplicaProbe:
+        return comparison.ReplicaProbe(self.slices)
 
     def _digest(self, mine: Survey, turn: int | None) -> int:
-        total = 0 if turn is None else self._sample.digest(turn, mine.flags, FROZEN)
+        total = 0 if turn is None else self._probe.digest(turn, mine.flags, FROZEN)
         for i in self._uncompared:
             total += 0 if mine.flags[i] & FROZEN else comparison.digest(self.slices[i], i)
         return total

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from shardparam.torch.gradients.mean import Edit
-from shardparam.torch.internals import ignoring_subclasses, new_wrapper, tree_leaves, tree_map
+from shardparam.torch.internals import ignoring_subclasses, never_compiled, new_wrapper, tree_leaves, tree_map
 from shardparam.torch.uses import MAKE_OTHERS, changes_nothing, is_blind, name_of
 
 
@@ -135,6 +135,7 @@ class GradTensor(torch.Tensor):
         raise _Unsupported
 
     @classmethod
+    @never_compiled
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(function)
         try:
@@ -147,6 +148,7 @@ class GradTensor(torch.Tensor):
         return _with_whole_means(function, name, args, kwargs)
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """For whatever reaches an operator without passing `__torch_function__`."""
         return _with_whole_means(function, str(function), args, kwargs or {})

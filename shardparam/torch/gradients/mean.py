@@ -18,6 +18,7 @@ from shardparam.gradients.terms import Record, Share, Term
 from shardparam.gradients.values import Value
 from shardparam.slices.slice import Slice
 from shardparam.torch.arrays import to_torch
+from shardparam.torch.internals import has_views
 
 
 class Edit(NamedTuple):
@@ -121,6 +122,10 @@ class Mean:
         """Whether this rank has less than the mean of the whole weight."""
         return self.is_share or self.slice.placement.is_split
 
+    def is_aliased(self) -> bool:
+        """Whether the program keeps a view of the tensor that it was given."""
+        return self._tensor is not None and has_views(self._tensor)
+
     def note_assigned(self) -> None:
         self.is_touched = True
 
@@ -157,7 +162,7 @@ class Mean:
         changed: Any = _edited(self.edits, array)
         return Share(changed) if isinstance(held, Share) else changed
 
-    def settle(self) -> None:
+    def make_edits(self) -> None:
         """Makes the edits, which the ranks have compared."""
         if self._tensor is None:
             self._values = self._edited_in_place()
@@ -165,7 +170,7 @@ class Mean:
         self.edits, self.digest, self._norms = (), 0, {}
 
     def term(self) -> Term:
-        """Once it is settled."""
+        """Once its edits are made."""
         return Term(self._values if self._tensor is None else as_value(self.slice, self._tensor), self.record)
 
     def shown(self) -> Value | None:
@@ -229,7 +234,7 @@ class Mean:
         return known if known is not None and abs(norm - known) <= rounding * known else norm
 
     def bits(self) -> np.ndarray:
-        """What replicas compare, once it is settled and whole."""
+        """What replicas compare, once its edits are made and it is whole."""
         value = self.term().values
         assert not isinstance(value, Share)
         return value.to_dense(self.slice.box[0]) if isinstance(value, SelectedRows) else value

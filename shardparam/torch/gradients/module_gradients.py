@@ -1,5 +1,6 @@
 """`ModuleGradients`: reduces a module's gradients when the program first reads one, or readies them for a step."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from shardparam.gradients.accumulation.accumulator import samples_of
 from shardparam.gradients.reduction.early import EarlySums, Wish
 from shardparam.gradients.reduction.reducer import Reducer
 from shardparam.gradients.reduction.weighing import Samples
-from shardparam.gradients.terms import REDUCED, Alike, EarlyShare
+from shardparam.gradients.terms import OVER_REPLICAS, Alike, EarlyShare
 from shardparam.slices.slice import Changes, Slice
 from shardparam.torch.gradients import divergence
 from shardparam.torch.gradients.last_read import LastRead
@@ -57,6 +58,7 @@ class ModuleGradients:
         self._are_all_due = False
         self._has_discarded = False  # some that were due have been cleared since the last reduction
         self._may_have_readers = False  # since the last read, the ranks have not all come to an edit or a step
+        self._has_read = False  # this rank itself, since its last backward pass or step
         self._reads = 0
         self._plans: _Plans | None = None
 
@@ -89,7 +91,7 @@ class ModuleGradients:
     def note_backward(self) -> None:
         """A backward pass has reached the module, so every trained weight is due, used here or not."""
         if not self._are_all_due:
-            self._are_all_due = True
+            self._are_all_due, self._has_read = True, False
             self._last_read.forget()
             for gradient in self.gradients:
                 gradient.expect_reduction()
@@ -122,6 +124,15 @@ class ModuleGradients:
         """Until the next step, the gradients that are made are right only if these ranks' weights are equal."""
         self.assumed |= {alike}
 
+    @contextlib.contextmanager
+    def assuming(self, alike: Alike) -> Iterator[None]:
+        """`assume`, for only the gradients that are made inside it."""
+        self.assume(alike)
+        try:
+            yield
+        finally:
+            self.assumed -= {alike}
+
     def early_share(self, i: int) -> EarlyShare | None:
         return self._plans.early.share(i) if self._plans and self._plans.early else None
 
@@ -129,6 +140,7 @@ class ModuleGradients:
 
     def request_means(self) -> None:
         self._request(lambda: Requests(self._status(self._samples().weight), reads=True))
+        self._has_read = True
 
     def request_wholes(self, i: int) -> None:
         """For a weight whose mean is a share."""
@@ -164,14 +176,14 @@ class ModuleGradients:
 
         With `is_whole`, no mean is left in shares.
         """
-        status = meet(self, lambda: Requests(self._status(weight), finishes=True), modules)
-        self._settle(status, weight)
+        status = meet(self, lambda: Requests(self._status(weight), finishes=True, has_read=self._has_read), modules)
+        self._check_and_flush(status, weight)
         if is_whole and status.has_shares:
             self._read()
             self._last_read.all_gather(with_split_weights=True)
         self._after_reduction()
         self._last_read.forget()
-        self.assumed, self._may_have_readers = frozenset(), False
+        self.assumed, self._may_have_readers, self._has_read = frozenset(), False, False
 
     def _samples(self) -> Samples:
         return samples_of(self.gradients, self.world.transport.section, None)  # type: ignore[arg-type]
@@ -182,7 +194,7 @@ class ModuleGradients:
             changed = [i for i, gradient in enumerate(self.gradients) if gradient.has_weight_changed()]
         early = self._planned().early if self.world.overlaps else None
         return Status(
-            edits=frozenset([hash(tuple((i, mean.digest) for i, mean in means if mean.digest))]),
+            edit_digests=frozenset([hash(tuple((i, mean.digest) for i, mean in means if mean.digest))]),
             touched=frozenset(i for i, mean in means if mean.is_touched),
             changed=frozenset(changed),
             discarded=frozenset([self._has_discarded]),
@@ -194,7 +206,7 @@ class ModuleGradients:
 
     def serve(self, requests: Requests) -> None:
         if requests.reads:
-            self._settle(requests.status, self._samples().weight)
+            self._check_and_flush(requests.status, self._samples().weight)
             self._read()
             self._may_have_readers = True
             self._after_reduction()
@@ -203,14 +215,14 @@ class ModuleGradients:
         if requests.wholes:
             self._last_read.all_gather(with_split_weights=False)
 
-    def _settle(self, status: Status, weight: float | None) -> None:
+    def _check_and_flush(self, status: Status, weight: float | None) -> None:
         """Checks that the ranks have not diverged, makes the edits, and sends what is left of the early sums."""
         gradients: list[Any] = self.gradients
-        if len(status.edits) > 1:
+        if len(status.edit_digests) > 1:
             divergence.explain_edits(self.world, gradients)
         for gradient in gradients:
             if gradient.mean:
-                gradient.mean.settle()
+                gradient.mean.make_edits()
         if changed := [gradients[i] for i in sorted(status.changed)]:
             divergence.compare_weights(self.world, changed)
             for gradient in changed:
@@ -219,15 +231,24 @@ class ModuleGradients:
             divergence.compare_means(self.world, [gradients[i] for i in sorted(status.touched)])
         self._has_discarded = False
         if status.wish.order and (early := self._planned().early):
-            early.settle(status.wish, weight, lambda i: gradients[i].note_leaving())
+            early.close_bet(status.wish, weight, lambda i: gradients[i].note_leaving())
 
     def _read(self) -> None:
         _, reducer, details, _ = self._planned()
         samples, self._reads = self._samples(), self._reads + 1
+        if aliased := next((gradient for gradient in self.gradients if gradient.has_outside_alias()), None):
+            samples = samples._replace(fault=samples.fault or _kept_view(aliased))
         offers = [gradient.offer(samples.section) for gradient in self.gradients]
         reduction = reducer.survey(offers, "the reduction for weight.grad", details, samples, turn=self._reads)
-        record = REDUCED._replace(assumed=frozenset([_READ] if samples.weight is None else []))
+        record = OVER_REPLICAS._replace(assumed=frozenset([_READ] if samples.weight is None else []))
         self._last_read.make(self.gradients, reduction, record)
+
+
+def _kept_view(gradient: WeightGradient) -> RuntimeError:
+    return RuntimeError(
+        f"the program keeps a view of the gradient of {gradient.name} from before this backward pass, as with a flat "
+        "buffer, but the mean over the ranks is made in other memory; delete the view, and read weight.grad anew"
+    )
 
 
 def _preview(gradient: TensorGradient) -> np.ndarray | None:

@@ -18,7 +18,7 @@ _CALL = "a read of weight.grad after backward, or a step"
 class Status(NamedTuple):
     """What some ranks have done with a module since its last reduction. Weights are given by number."""
 
-    edits: frozenset[int] = frozenset()  # each rank's digest of its edits of the means
+    edit_digests: frozenset[int] = frozenset()  # each rank's digest of its edits of the means
     touched: frozenset[int] = frozenset()  # the means that the program has had in its hands
     changed: frozenset[int] = frozenset()  # the weights that PyTorch has written to
     discarded: frozenset[bool] = frozenset()  # whether each rank has cleared gradients that were never reduced
@@ -27,7 +27,7 @@ class Status(NamedTuple):
 
     def combine(self, other: "Status") -> "Status":
         return Status(
-            self.edits | other.edits,
+            self.edit_digests | other.edit_digests,
             self.touched | other.touched,
             self.changed | other.changed,
             self.discarded | other.discarded,
@@ -53,6 +53,7 @@ class Requests(NamedTuple):
     norms: frozenset[NormRequest] = frozenset()
     edits: bool = False  # nothing: they are about to edit them, as a clip does
     finishes: bool = False  # nothing more: a step is about to use them
+    has_read: bool = False  # one that finishes has read them, and has had no backward pass since
 
     def combine(self, other: "Requests") -> "Requests":
         return Requests(
@@ -62,6 +63,7 @@ class Requests(NamedTuple):
             self.norms | other.norms,
             self.edits or other.edits,
             self.finishes or other.finishes,
+            self.has_read or other.has_read,
         )
 
 
@@ -108,7 +110,7 @@ def _check(by_module: dict[Any, Requests], asked: dict[Any, Requests], known_to_
             "weight.grad after backward is collective, so do the same on every rank"
         )
     for (_, title), requests in asked.items():
-        is_lagging = requests.finishes and len(requests.status.discarded) > 1
+        is_lagging = requests.has_read or (requests.finishes and len(requests.status.discarded) > 1)
         if requests.reads and (requests.wholes or requests.norms or requests.edits or is_lagging):
             raise CollectiveError(
                 f"ranks disagree: some read the gradients of {title} from one backward pass, and others have gone on "

@@ -13,7 +13,7 @@ from shardparam.slices.slice import Slice
 from shardparam.torch.gradients.mean import as_tensor, as_value
 from shardparam.torch.gradients.weight_gradient import Siblings, WeightGradient
 from shardparam.torch.guards import own_grad, set_own_grad
-from shardparam.torch.internals import version_of
+from shardparam.torch.internals import has_views, ignoring_subclasses, is_in_backward, never_compiled, version_of
 
 
 class TensorGradient(WeightGradient):
@@ -27,7 +27,10 @@ class TensorGradient(WeightGradient):
         super().__init__(slice, tensor, siblings, number)
         set_own_grad(tensor, before)
         self.is_due = before is not None
-        self._weight_version = version_of(tensor)
+        self._weight_version = version_of(tensor)  # when its replicas were known to agree
+        self._weight_version_when_made = -1
+        self._is_given = False  # the program has assigned the tensor's gradient
+        self._adds_to_given = False
 
     @property
     def _own(self) -> Value | None:
@@ -38,6 +41,7 @@ class TensorGradient(WeightGradient):
     def _own(self, value: Value | None) -> None:
         set_own_grad(self.tensor, None if value is None else as_tensor(self.slice, value, is_ours=True))
         self._is_stamped, self._is_exposed = value is not None, False
+        self._is_given = self._adds_to_given = False
 
     def has_weight_changed(self) -> bool:
         is_edited = version_of(self.tensor) != self._weight_version and self.tensor.requires_grad
@@ -54,8 +58,25 @@ class TensorGradient(WeightGradient):
         record = record._replace(assumed=assumed) if assumed else record
         self._record, self._is_stamped = self._record.plus(record) if self._is_stamped else record, True
         self._version = version_of(grad)
+        with ignoring_subclasses():
+            self._weight_version_when_made, self._adds_to_given = version_of(self.tensor), self._is_given
         super().note_made()
         self.siblings.note_made(self.number)
+
+    def has_outside_alias(self) -> bool:
+        return super().has_outside_alias() or (self._adds_to_given and has_views(own_grad(self.tensor)))
+
+    @never_compiled
+    def write(self, grad: Any) -> None:
+        if grad is None and is_in_backward() and self._is_stamped and len(self.slice.replicas) > 1:
+            with ignoring_subclasses():
+                was_stepped = version_of(self.tensor) != self._weight_version_when_made
+            if was_stepped:
+                raise RuntimeError(
+                    f"{self.name} was updated inside backward, where its gradient is still this rank's own, so its "
+                    "replicas have come apart; step after backward"
+                )
+        super().write(grad)
 
     def _expose(self) -> None:
         self._is_exposed = self._is_exposed or own_grad(self.tensor) is not None
@@ -71,6 +92,7 @@ class TensorGradient(WeightGradient):
     def _write_own(self, grad: Any) -> None:
         set_own_grad(self.tensor, grad)
         self._record, self._is_stamped, self._is_exposed = self._new_record(), True, True
+        self._is_given = True
         self.mean, self._was_read = None, False
         self._forget_shown()
         self._note_edit()
@@ -82,9 +104,9 @@ class TensorGradient(WeightGradient):
     def take_share(self, share: np.ndarray, record: Record, is_borrowed: bool) -> None:
         super().take_share(share, record, is_borrowed or self._is_exposed)
 
-    def take_mean(self, mean: Value | Buffer, record: Record) -> None:
+    def take_loop_mean(self, mean: Value | Buffer, record: Record) -> None:
         """PyTorch gets the loop's own memory, which is not written again before the step."""
-        super().take_mean(mean.array if isinstance(mean, Buffer) else mean, record)
+        super().take_loop_mean(mean.array if isinstance(mean, Buffer) else mean, record)
         self._is_exposed = len(self.slice.replicas) == 1  # so that a `Mean` never lies there
         self._version = version_of(own_grad(self.tensor))
 

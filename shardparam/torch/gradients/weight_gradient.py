@@ -8,13 +8,13 @@ from shardparam.comm.transport import Section
 from shardparam.gradients import values
 from shardparam.gradients.buffers import Buffer
 from shardparam.gradients.gradient import Gradient
-from shardparam.gradients.terms import REDUCED, Alike, EarlyShare, Offer, Record, Share, Term, Terms
+from shardparam.gradients.terms import OVER_REPLICAS, Alike, EarlyShare, Offer, Record, Share, Term, Terms
 from shardparam.gradients.values import Value
 from shardparam.slices.slice import Slice
 from shardparam.torch.gradients.grad_tensor import GradTensor
 from shardparam.torch.gradients.mean import Edit, Mean, as_value
 from shardparam.torch.guards import own_grad, set_own_grad
-from shardparam.torch.internals import ignoring_subclasses, is_being_traced, is_in_backward
+from shardparam.torch.internals import ignoring_subclasses, is_being_traced, is_in_backward, never_compiled
 
 
 class Siblings(Protocol):
@@ -66,13 +66,22 @@ class WeightGradient(Gradient):
         """The backward pass has made the tensor's gradient, or added to it."""
         grad = own_grad(self.tensor)
         self._has_graph = self._has_graph or (grad is not None and grad.requires_grad)
-        if self.loop is None:
+        if not self._is_in_a_pass:
             self.siblings.note_backward()
             self.is_due = True
 
+    @property
+    def _is_in_a_pass(self) -> bool:
+        """Then ranks may differ in their backward passes, and it becomes due only when the loop ends."""
+        return self.loop is not None and self.loop.is_running
+
+    def has_outside_alias(self) -> bool:
+        """Whether a backward pass has added to it while the program keeps a view of what it was before."""
+        return bool(self.mean and self.mean.is_aliased() and not super().is_empty)
+
     def expect_reduction(self) -> None:
         """A backward pass has run. On another rank it may have reached this weight."""
-        self.is_due = self.is_due or (self.loop is None and not self.is_frozen)
+        self.is_due = self.is_due or not (self._is_in_a_pass or self.is_frozen)
 
     def note_weight_written(self) -> None:
         """PyTorch has written to a fetched copy of a split weight, and the slice has taken that."""
@@ -88,9 +97,10 @@ class WeightGradient(Gradient):
 
     # `weight.grad`
 
+    @never_compiled
     def read(self) -> Any:
         if is_being_traced():
-            self.siblings.note_traced()
+            self.siblings.note_traced()  # it looks at the `grad` of every weight that it meets
             return own_grad(self.tensor)
         if is_in_backward():
             return self._own_tensor()
@@ -108,6 +118,7 @@ class WeightGradient(Gradient):
         """Whether what is not yet reduced has no place in the tensor."""
         return True
 
+    @never_compiled
     def write(self, grad: Any) -> None:
         if grad is None:
             self.clear()
@@ -128,13 +139,13 @@ class WeightGradient(Gradient):
         set_own_grad(self.tensor, whole)  # which checks its type and shape
         set_own_grad(self.tensor, None)
         self._forget_shown()
-        record = self.mean.record if self.mean else REDUCED._replace(assumed=self.siblings.assumed)
+        record = self.mean.record if self.mean else OVER_REPLICAS._replace(assumed=self.siblings.assumed)
         self.mean = Mean(self.slice, values.copied(as_value(self.slice, whole)), record)
         self.mean.note_assigned()
 
     def _write_own(self, grad: Any) -> None:
         if self._is_cut():
-            raise self._is_split("an assignment")
+            raise self._split_error("an assignment")
         self.assign(as_value(self.slice, grad.clone()))
 
     def _reduce_if_due(self) -> None:
@@ -150,7 +161,7 @@ class WeightGradient(Gradient):
             )
         return self.mean
 
-    def _is_split(self, use: str) -> RuntimeError:
+    def _split_error(self, use: str) -> RuntimeError:
         return RuntimeError(
             f"cannot use the gradient of {self.name} (in {use}), which is split over the ranks. Its norm(), and mul_, "
             "div_, clamp_ and zero_ with numbers work, and so do clip_grad_norm_ and clip_grad_value_. Wrap a "
@@ -179,7 +190,7 @@ class WeightGradient(Gradient):
     def whole(self, use: str) -> Any:
         mean = self._current_mean(use)
         if self.slice.placement.is_split:
-            raise self._is_split(use)
+            raise self._split_error(use)
         if mean.is_share:
             self.siblings.request_wholes(self.number)
         return self._current_mean(use).tensor()
@@ -219,7 +230,7 @@ class WeightGradient(Gradient):
         self._note_edit()
 
     def _note_edit(self) -> None:
-        self.is_due = self.is_due or self.loop is None
+        self.is_due = self.is_due or not self._is_in_a_pass
         self.siblings.note_changed(self.number)
 
     def scale(self, factor: float) -> None:
@@ -259,7 +270,7 @@ class WeightGradient(Gradient):
 
     def add_from_block(self, term: Term, job: Any) -> None:
         """One that `ParameterTuple.gathered` has reduced is equal on all replicas, so it may be averaged again."""
-        if term.record.axis == REDUCED.axis:
+        if term.record.axis == OVER_REPLICAS.axis:
             if job:
                 job.wait()
             self.add(term.values)
@@ -268,7 +279,7 @@ class WeightGradient(Gradient):
 
     def take_reduced(self, reduced: Value | Buffer | None) -> None:
         whole = reduced.view if isinstance(reduced, Buffer) else reduced
-        self.take_read(None if whole is None else Mean(self.slice, whole, REDUCED))
+        self.take_read(None if whole is None else Mean(self.slice, whole, OVER_REPLICAS))
 
     def take_share(self, share: np.ndarray, record: Record, is_borrowed: bool) -> None:
         """Takes this rank's share of its mean. Without other replicas that is all of it, which the program may keep."""

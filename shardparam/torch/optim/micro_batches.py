@@ -37,7 +37,22 @@ def _run(loss_of: Callable[[Any], Any], batch: Any, factor: float) -> float:
         found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
         raise WrongTypeError(f"loss_of must return a micro-batch's mean loss, a tensor of one element, not {found}")
     loss.backward(torch.full_like(loss, factor))
-    return loss.item() * factor if factor else 0.0
+    return loss.item() * factor
+
+
+def _finite(grad: Any) -> Any:
+    return None if grad is None else torch.nan_to_num(grad.coalesce() if grad.is_sparse else grad, 0.0, 0.0, 0.0)
+
+
+def _pad(links: list[ModuleLink], loss_of: Callable[[Any], Any], batch: Any) -> None:
+    """Runs a batch with a weight of 0. What other ranks' losses send back still counts, but 0 times NaN does not."""
+    with contextlib.ExitStack() as padding:
+        for link in links:
+            padding.enter_context(link.padding())
+            for weight in link.module.parameters():
+                if weight.requires_grad:
+                    padding.enter_context(weight.register_hook(_finite))
+        _run(loss_of, batch, 0.0)
 
 
 def backward(
@@ -73,18 +88,17 @@ def backward(
             f"rank {lengths.index(0)} has no micro-batch, but the forward is collective; give every rank at least one, "
             "which may have a weight of 0"
         )
-    for link in links:
-        link.gradients.assume(_WEIGHED)
-    losses, calls = [], world.transport.calls
-    for k in range(max(lengths)):
-        batch, count = work[k] if k < len(work) else (work[-1][0] if work else None, 0.0)
-        if count or (work and (is_collective or k == 0)):
-            with contextlib.ExitStack() as padding:
-                for link in () if count else links:
-                    padding.enter_context(link.padding())
-                losses.append(_run(loss_of, batch, count * world.size / total))
-        if k == 0 and not is_collective and len(set(lengths)) > 1:  # the program may make collective calls itself
-            is_collective = world.all_reduce(world.transport.calls > calls, "max")
+    with contextlib.ExitStack() as assumptions:
+        for link in links:
+            assumptions.enter_context(link.gradients.assuming(_WEIGHED))
+        losses, calls = [], world.transport.calls
+        for k in range(max(lengths)):
+            if k < len(work) and work[k][1]:
+                losses.append(_run(loss_of, work[k][0], work[k][1] * world.size / total))
+            elif work and (is_collective or k == 0):
+                _pad(links, loss_of, work[-1][0])
+            if k == 0 and not is_collective and len(set(lengths)) > 1:  # the program may make collective calls itself
+                is_collective = world.all_reduce(world.transport.calls > calls, "max")
     for link in links:
         link.gradients.note_backward()
     return world.all_reduce(math.fsum(losses), "mean")

@@ -13,7 +13,7 @@ from shardparam.optim.state import refuse_copy
 from shardparam.parameters.parameter_tuple import ParameterTuple
 from shardparam.parameters.stored_state import StoredState
 from shardparam.parameters.variable import Variable
-from shardparam.torch.internals import leave_unscaling_to_the_scaler, mark_step_counted, note_step_made
+from shardparam.torch.internals import leave_unscaling_to_the_scaler, mark_step_counted, never_compiled, note_step_made
 from shardparam.torch.optim import trials
 from shardparam.torch.optim.group_rules import options_of
 from shardparam.torch.optim.sharded_groups import ShardedGroups
@@ -26,6 +26,7 @@ class _Sharded:
     param_groups: list[dict[str, Any]]
     state: Any
 
+    @never_compiled
     def step(self, closure: Callable[[], Any] | None = None, *, weight: float | None = None) -> Any:
         """Collective over the world: updates the weights by the mean of the gradients, and clears those.
 

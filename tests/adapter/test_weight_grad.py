@@ -326,6 +326,19 @@ def test_a_view_that_cannot_follow_the_mean_is_refused(kept):
 
 
 @pytest.mark.ranks(2)
+def test_one_rank_may_read_between_two_clips():
+    model = torch.nn.Linear(4, 4)
+    sp.from_torch(model)
+    model(torch.ones(2, 4)).sum().backward()
+    clip_norm(model.parameters(), 1.0)
+    if sp.world().rank == 0:
+        model.bias.grad.clone()
+    clip_norm(model.parameters(), 0.05)
+    sp.world().barrier()
+    assert float(clip_norm(model.parameters(), 1.0)) == pytest.approx(0.05, rel=1e-4)
+
+
+@pytest.mark.ranks(2)
 def test_a_step_inside_backward_is_refused():
     model = torch.nn.Linear(2, 1, bias=False)
     sp.from_torch(model)

@@ -58,6 +58,7 @@ class ModuleGradients:
         self._are_all_due = False
         self._has_discarded = False  # some that were due have been cleared since the last reduction
         self._may_have_readers = False  # since the last read, the ranks have not all come to an edit or a step
+        self._edited: set[int] | None = None  # the means, since the ranks last met; None outside a read's lifetime
         self._has_read = False  # this rank itself, since its last backward pass or step
         self._reads = 0
         self._plans: _Plans | None = None
@@ -93,6 +94,7 @@ class ModuleGradients:
         if not self._are_all_due:
             self._are_all_due, self._has_read = True, False
             self._last_read.forget()
+            self._edited = None
             for gradient in self.gradients:
                 gradient.expect_reduction()
 
@@ -152,11 +154,13 @@ class ModuleGradients:
         self._have_read(i)
         self._request(lambda: Requests(norms=frozenset(self._unknown_norms(order))))
 
-    def before_edit(self) -> None:
-        """The first edit after a read, as by a clip, waits for the ranks that are still reading."""
-        if self._may_have_readers:
-            self._may_have_readers = False
+    def before_edit(self, i: int) -> None:
+        """The first edit of each round over the means, as of each clip, waits for the ranks that are still reading."""
+        if self._may_have_readers or i in (self._edited or ()):
+            self._may_have_readers, self._edited = False, set()
             self._request(lambda: Requests(edits=True))
+        if self._edited is not None:
+            self._edited.add(i)
 
     def _have_read(self, i: int) -> None:
         if self._last_read.means.get(i) is not self.gradients[i].mean:
@@ -184,6 +188,7 @@ class ModuleGradients:
         self._after_reduction()
         self._last_read.forget()
         self.assumed, self._may_have_readers, self._has_read = frozenset(), False, False
+        self._edited = None
 
     def _samples(self) -> Samples:
         return samples_of(self.gradients, self.world.transport.section, None)  # type: ignore[arg-type]

@@ -36,7 +36,7 @@ class Siblings(Protocol):
 
     def request_means(self) -> None: ...
 
-    def before_edit(self) -> None: ...
+    def before_edit(self, i: int) -> None: ...
 
     def request_wholes(self, i: int) -> None: ...
 
@@ -174,7 +174,7 @@ class WeightGradient(Gradient):
             self.clear()
         else:
             mean = self._current_mean(edit.method)
-            self.siblings.before_edit()
+            self.siblings.before_edit(self.number)
             mean.edit(edit)
 
     def norm(self, order: float) -> float:

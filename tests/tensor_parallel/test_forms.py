@@ -170,6 +170,16 @@ def test_the_trial_is_repeated_when_the_mode_the_hooks_or_the_modules_change():
     assert form_after(lambda model: setattr(model.middle, "p", 0.5))[0] == "safe"
 
 
+@pytest.mark.ranks(2)
+def test_the_trial_is_repeated_when_a_number_changes():
+    twins = Twins(lambda: Mlp(lambda mlp, h: h.softmax(-1) if mlp.step > 100 else h))
+    for step, form in [(1, "fast"), (101, "safe")]:
+        for model in twins:
+            model.step = step
+        twins.assert_train_alike()
+        assert twins.forms == [form]
+
+
 @pytest.mark.ranks(3)
 def test_a_hook_on_one_rank_sees_all_features():
     twins, seen = Twins(lambda: Mlp(nn.Tanh())), []

@@ -7,6 +7,8 @@ from shardparam.torch.tensor_parallel.recognition import Matrix
 
 
 class Style(enum.Enum):
+    """Along which dim a layer is split."""
+
     COLUMN = "column"  # a Linear, by its outputs
     ROW = "row"  # a Linear, by its inputs
     VOCABULARY = "vocabulary"  # an embedding, by its rows

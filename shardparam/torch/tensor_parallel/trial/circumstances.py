@@ -9,8 +9,8 @@ import torch
 from shardparam.torch.internals import global_hooks, has_hooks, hooks_of, registries
 from shardparam.torch.tensor_parallel.layers import SplitLayer
 
-# A branch may depend on whether one of these is zero or `None`, as on a dropout's rate.
-_SWITCHES = frozenset({bool, int, float, type(None)})
+# A branch may depend on the value of one of these, as on a dropout's rate or a count of steps.
+_SWITCHES = frozenset({bool, int, float, str, type(None)})
 
 
 def _is_users(hook: Any) -> bool:
@@ -33,10 +33,8 @@ def _kind(value: Any) -> Any:
     """Of an argument. A dim of length 1 counts, since it may hide a mixture, as a softmax over one key does."""
     if isinstance(value, torch.Tensor):
         return value.requires_grad, value.is_nested or tuple([length > 1 for length in value.shape])
-    if isinstance(value, str):
-        return value
-    if type(value) in _SWITCHES:
-        return type(value), not value
+    if isinstance(value, str) or type(value) in _SWITCHES:
+        return type(value), value
     if isinstance(value, tuple | list):
         return tuple(map(_kind, value))
     if isinstance(value, dict):
@@ -56,7 +54,6 @@ def circumstances(block: Any, args: Any, kwargs: Any) -> Hashable:
             found.append(users_hooks(module))
         fields = vars(module)
         if not isinstance(fields.get("forward"), SplitLayer):
-            found += [value for value in fields.values() if type(value) is str]
-            found += [not value for value in fields.values() if type(value) in _SWITCHES]
+            found += [value for value in fields.values() if type(value) in _SWITCHES]
             modules += registries(module)[2].values()
     return tuple(found)

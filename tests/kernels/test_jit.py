@@ -33,7 +33,8 @@ def test_a_change_to_a_module_that_is_compiled_in_gives_fresh_code(tmp_path):
         kernels.advance(counter.dtype, np.zeros(1, np.int64), np.array([counter.ctypes.data]), settings, 1)
         print(settings.argmax())
         """
-    command, columns = [sys.executable, "-B", jobs.script(tmp_path, code)], tmp_path / "shardparam/optim/columns.py"
+    command = [sys.executable, "-B", jobs.script(tmp_path, code)]
+    columns = tmp_path / "shardparam/optim/updaters/columns.py"
     assert jobs.passes(command) == "7\n"
     columns.write_text(columns.read_text().replace("SCALE, STEP", "STEP, SCALE"))
     assert jobs.passes(command) == "6\n"

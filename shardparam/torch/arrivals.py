@@ -52,6 +52,8 @@ class _Lookout(torch.overrides.TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
     def leave_if_done(self) -> None:
+        for arrivals in self.awaited:
+            arrivals.release_arrived()
         if not any(self.awaited) and function_modes()[-1:] == [self]:
             self.__exit__(None, None, None)
             self._unhook()
@@ -89,6 +91,11 @@ class Arrivals:
         job.wait()
         for weight in self._weights.pop(job, ()):
             Guard.of(weight).delay(weight, None)
+
+    def release_arrived(self) -> None:
+        """Without blocking, so that weights which the program never uses do not keep the lookout on duty."""
+        while self._weights and (job := next(iter(self._weights))).is_done:
+            self.wait(job)
 
     def wait_for_all(self) -> None:
         for job in list(self._weights):

@@ -211,6 +211,11 @@ def test_the_wait_for_values_leaves_nothing_behind_and_the_programs_modes_alone(
         model(torch.ones(512))
         return torch.overrides._get_current_function_mode_stack()
 
+    unused = torch.nn.Linear(512, 512)  # nothing ever asks for its new values
+    optimizer = sp.optim.SGD(sp.from_torch(unused), 0.1)
+    unused(torch.ones(512)).sum().backward()
+    torch.nn.utils.clip_grad_norm_(unused.parameters(), 0.01)
+    optimizer.step()
     assert plain_loop("AdamW", 1, modes_after_a_forward)[2] == [[]] * 3
     with torch.overrides.BaseTorchFunctionMode() as mode:
         assert plain_loop("AdamW", 1, modes_after_a_forward)[2] == [[mode]] * 3

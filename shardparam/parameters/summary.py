@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -23,6 +23,12 @@ class Summary(str):
     gradient_bytes: int
     state_bytes: int
     total_bytes: int
+
+    def __new__(cls, text: str, totals: tuple[int, ...] = (0, 0, 0)) -> Self:
+        summary = super().__new__(cls, text)
+        summary.parameter_bytes, summary.gradient_bytes, summary.state_bytes = totals
+        summary.total_bytes = sum(totals)
+        return summary
 
     def __repr__(self) -> str:
         return str(self)
@@ -67,7 +73,7 @@ def summarize(members: Members, optimizer: Any) -> Summary:
         data = math.prod(slice_shape) * v.dtype.itemsize
         sizes = [data, data * (v in trained), state.get(v, 0)]
         by_part[v.layout.with_axes(()) if v.layout and v.layout.part else None] += np.array(sizes, object)
-        placement = _layout_text(v.layout) + " layerwise" * placements[v].layerwise
+        placement = _layout_text(v.layout) + (" layerwise" if placements[v].layerwise else "")
         rows.append([key, v.dtype.name, str(v.shape), placement, str(slice_shape), *map(size_text, sizes)])
     totals = _fullest(by_part, ranks)
     rows.append(["per rank", "", "", "", "", *map(size_text, totals)])
@@ -77,7 +83,4 @@ def summarize(members: Members, optimizer: Any) -> Summary:
         f"at most {size_text(sum(totals))} per rank"
     )
     models = filter(None, (link.describe() for link in by_link(members.slices)))
-    summary = Summary("\n\n".join([sizes_text, *models]))
-    summary.parameter_bytes, summary.gradient_bytes, summary.state_bytes = totals
-    summary.total_bytes = sum(totals)
-    return summary
+    return Summary("\n\n".join([sizes_text, *models]), tuple(totals))

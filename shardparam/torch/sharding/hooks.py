@@ -38,6 +38,21 @@ class _Call:
         self.has_graph = False
         self.begun_in: _Backward | None = None
 
+    def end_forward(self, tick: int) -> None:
+        self.end = tick
+        self.unit.leave(self)
+
+    def note_graph(self) -> None:
+        self.has_graph = True
+
+    def begin_backward(self, backward: "_Backward") -> None:
+        self.begun_in = backward
+        self.unit.begin_backward(self)
+
+    def end_backward(self) -> None:
+        """A graph that is retained may begin it again."""
+        self.begun_in = None
+
 
 class _Backward:
     """One run of autograd's engine. A reentrant activation checkpoint starts another inside it."""
@@ -109,8 +124,7 @@ class Sharding:
             before = self._begin_forward(call, (args, kwargs))
             return self._end_forward(call, before, run_module(*args, **kwargs))
         finally:
-            call.end = next(self._ticks)
-            unit.leave(call)
+            call.end_forward(next(self._ticks))
 
     @never_compiled
     def _begin_forward(self, call: _Call, inputs: Any) -> list[Any]:
@@ -134,7 +148,7 @@ class Sharding:
 
     def _watch(self, call: _Call, nodes: list[Any]) -> None:
         for node in nodes:
-            call.has_graph = True
+            call.note_graph()
             node.register_prehook(functools.partial(self._before_node, call))
 
     # Backward
@@ -154,15 +168,14 @@ class Sharding:
         self._refuse_while_whole()
         for later in [other for other in self._begun if other.start > call.end]:
             self._finish(later)
-        call.begun_in = self._this_backward()
         self._begun.append(call)
-        call.unit.begin_backward(call)
+        call.begin_backward(self._this_backward())
 
     def _finish(self, call: _Call) -> None:
         call.unit.leave(call)
         call.unit.reduce_scatter()
         self._begun.remove(call)
-        call.begun_in = None  # a graph that is retained may run again
+        call.end_backward()
 
     def _on_gradient(self, unit: Unit) -> None:
         """A gradient comes outside its unit's turn if the weight was used outside it, or autocast had kept a cast."""
@@ -194,7 +207,7 @@ class Sharding:
         del self._backwards[backward.number]
         for call in [call for call in self._begun if call.begun_in is backward]:
             self._begun.remove(call)
-            call.begun_in = None
+            call.end_backward()
             call.unit.leave(call)
             call.unit.drop_gradients()
         for unit in backward.late:

@@ -12,6 +12,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from shardparam.base.threads import OWN_PREFIX
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _POLL_SECONDS = 0.2
+_WAKING_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0)  # seconds
 
 
 @contextlib.contextmanager
@@ -44,13 +46,14 @@ class _Shield:
 
     def __init__(self, run: Callable[[], None], is_daemon: bool) -> None:
         self._run, self._is_daemon, self._starter = run, is_daemon, os.getpid()
+        self._is_awake = False
 
     def __call__(self) -> None:
         import subprocess
 
         # The worker's own subprocesses, such as a download's, inherit the mask, so only SIGKILL ends them.
         subprocess.Popen.terminate = subprocess.Popen.kill  # type: ignore[method-assign]
-        signal.signal(signal.SIGURG, lambda *_: None)  # wakes the main thread, which runs Python's handlers
+        signal.signal(signal.SIGURG, self._note_awake)
         self._inherited: dict[int, Any] = {number: signal.getsignal(number) for number in STOP_SIGNALS}
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # a fork server may be older than the shield
         threading.Thread(target=self._take_signals, name=f"{OWN_PREFIX}shield", daemon=True).start()
@@ -77,7 +80,19 @@ class _Shield:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
         signal.raise_signal(number)
         signal.pthread_sigmask(signal.SIG_BLOCK, [number])
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+        self._wake_main_thread()
+
+    def _wake_main_thread(self) -> None:
+        """It runs Python's handlers. A signal just before it enters a system call interrupts nothing, so repeat it."""
+        self._is_awake = False
+        for pause in _WAKING_PAUSES:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+            time.sleep(pause)
+            if self._is_awake:
+                return
+
+    def _note_awake(self, *_: object) -> None:
+        self._is_awake = True
 
 
 @functools.cache

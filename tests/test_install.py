@@ -58,7 +58,7 @@ def test_the_lowest_versions_on_the_systems_own_mpi(tmp_path):
         "no:cacheprovider",
         "tests/test_model.py",
         "tests/comm",
-        "tests/checkpoint/test_converting.py",
+        "tests/checkpoint/reading/test_load.py",
     ]
     passes(bin / "shardparam", "run", "-n", 2, "-m", "pytest", "--with-mpi", "-m", "ranks", *chosen)
     passes(

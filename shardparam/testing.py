@@ -162,6 +162,7 @@ def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
 class _Trouble(NamedTuple):
     """A rank's report of a test that has not passed. The first cause sorts first."""
 
+    has_passed: bool  # against a strict xfail, as does a rank that sits the test out
     is_secondary: bool  # it only waited in vain
     is_skip: bool
     rank: int
@@ -180,7 +181,8 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     if not report.passed:
         is_secondary = call.excinfo is not None and isinstance(call.excinfo.value, CollectiveError)
         text, wasxfail = report.longrepr if report.skipped else report.longreprtext, getattr(report, "wasxfail", None)
-        mine = _Trouble(is_secondary, report.skipped, real.rank, report.outcome, text, report.sections, wasxfail)
+        order = (call.excinfo is None, is_secondary, report.skipped, real.rank)
+        mine = _Trouble(*order, report.outcome, text, report.sections, wasxfail)
     if _SUBTESTS in item.stash:  # ranks need not have the same ones
         if mine:
             item.stash[_SUBTESTS].append(mine)
@@ -192,5 +194,5 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
         if first.wasxfail is not None:
             report.wasxfail = first.wasxfail
         if report.failed:
-            failed = name_ranks(trouble.rank for trouble in troubles if trouble[:2] == first[:2])
+            failed = name_ranks(trouble.rank for trouble in troubles if trouble[:3] == first[:3])
             report.longrepr = f"failed on {failed}; this is rank {first.rank}:\n\n{report.longrepr}"

@@ -112,6 +112,9 @@ def environment_for_new_job() -> dict[str, str]:
     defaults = {}
     if _TORCHRUN in os.environ:
         stale.append("MASTER_")
+    if "OMPI_MCA_orte_launch" in os.environ:
+        # Open MPI 4's mpirun would take itself for a rank of the job that these describe, and exit.
+        stale += ["OMPI_MCA_orte_", "OMPI_MCA_ess", "OMPI_MCA_pmix", "OMPI_COMM_WORLD_", "OMPI_UNIVERSE_SIZE", "PMIX_"]
     if _is_in_slurms_terminal():
         # The shell's own step has the cores, and its connection to Slurm's PMI is not the new job's.
         stale += ["PMI_", "PMIX_"]

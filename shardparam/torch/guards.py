@@ -213,3 +213,10 @@ def _subclass(plain: type, members: type) -> type:
     for key in ("__slots__", "__module__", "__doc__", "__static_attributes__", "__firstlineno__"):
         own.pop(key, None)
     return type(name, (plain, members), own)
+
+
+def hook_gradient(tensor: Any, hook: Callable[[Any], None]) -> None:
+    """Calls `hook` after each accumulation into a weight's gradient, also if the weight is unfrozen only later."""
+    is_trained = tensor.requires_grad  # only such a one takes a hook
+    tensor.requires_grad_(True).register_post_accumulate_grad_hook(hook)
+    tensor.requires_grad_(is_trained)

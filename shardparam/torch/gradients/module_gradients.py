@@ -20,7 +20,7 @@ from shardparam.torch.gradients.last_read import LastRead
 from shardparam.torch.gradients.requests import NormRequest, Requests, Status, meet
 from shardparam.torch.gradients.tensor_gradient import TensorGradient
 from shardparam.torch.gradients.weight_gradient import WeightGradient
-from shardparam.torch.guards import Guard, gradient_of
+from shardparam.torch.guards import Guard, gradient_of, hook_gradient
 from shardparam.torch.internals import ignoring_subclasses
 
 _READ = Alike("reading weight.grad has averaged the gradients")
@@ -69,9 +69,7 @@ class ModuleGradients:
         with ignoring_subclasses():
             gradient = (WeightGradient if is_sharded else TensorGradient)(slice, tensor, self, len(self.gradients))
             if guard.gradient is None and tensor.is_floating_point():
-                is_trained = tensor.requires_grad  # only such a one takes a hook, and it may be unfrozen later
-                tensor.requires_grad_(True).register_post_accumulate_grad_hook(_on_gradient)
-                tensor.requires_grad_(is_trained)
+                hook_gradient(tensor, _on_gradient)
         guard.track(tensor, gradient.name, gradient, link)
         slice.report_to(self._changes)
         self.gradients.append(gradient)

@@ -16,6 +16,7 @@ import torch
 
 from shardparam.slices.slice import Slice
 from shardparam.torch.arrays import tensors_in, with_copies
+from shardparam.torch.guards import hook_gradient
 from shardparam.torch.internals import (
     at_end_of_backward,
     backward_number,
@@ -107,10 +108,7 @@ class Sharding:
         for slice, unit in by_slice.items():
             # The garbage collector cannot follow what a tensor's hooks hold, so it would keep the module for good.
             hook = functools.partial(_call_weakly, weakref.WeakMethod(self._on_gradient), weakref.ref(unit))
-            tensor = link.ties[slice].tensor
-            is_trained = tensor.requires_grad  # only such a one takes a hook, and it may be unfrozen later
-            tensor.requires_grad_(True).register_post_accumulate_grad_hook(hook)
-            tensor.requires_grad_(is_trained)
+            hook_gradient(link.ties[slice].tensor, hook)
 
     # Forward
 

@@ -138,11 +138,12 @@ class Placement(NamedTuple):
         return None
 
     def __str__(self) -> str:
-        return _describe(self)
+        return _describe(self, self.layout and self.layout.axis_names)
 
 
 @functools.lru_cache(maxsize=1024)
-def _describe(placement: Placement) -> str:
+def _describe(placement: Placement, names: object) -> str:
+    """Ranks compare this text. It shows the axes' `names`, which equal layouts need not share."""
     shape, _, layout, layerwise, partial, routed, _ = placement
     text = f"{'of any shape' if layerwise and layout is None else shape}, {layout or 'no layout'}"
     if layerwise:

@@ -127,3 +127,9 @@ def test_picture():
         "└────────────┴────────────┘",
     ]
     assert "\x1b[" in picture.coloured
+
+
+def test_a_placement_is_described_by_its_own_axis_names_whatever_was_described_before():
+    for name in ("tp", "pp"):
+        layout = sp.Mesh.abstract(dp=2, **{name: 3}).at(**{name: 2}).layout(None)
+        assert str(Placement((5,), 6, layout)).endswith(f".at({name}=2)")

@@ -248,7 +248,7 @@ def test_a_job_that_is_told_to_stop_on_one_rank_resumes_as_if_unbroken(tmp_path)
     train = jobs.launch("run", 2, jobs.ROOT / "examples" / "train_lm.py", "--checkpoint", tmp_path / "run", "--steps")
     process = jobs.start([*train, 100_000])
     assert any(line.startswith("step   50") for line in process.stdout)
-    ranks = [line for line in jobs.processes(tmp_path / "run") if not re.search("mpiexec|hydra|prterun", line)]
+    ranks = [line for line in jobs.processes(tmp_path / "run") if not re.search("mpiexec|hydra|prterun| run -n ", line)]
     os.kill(int(ranks[-1].split()[0]), signal.SIGTERM)
     outcome = jobs.finish(process, 60)
     stopped = int(sp.Checkpoints(tmp_path / "run").latest().name[5:])

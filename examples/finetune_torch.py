@@ -3,16 +3,13 @@
 pip install torch transformers
 shardparam run -n 6 examples/finetune_torch.py --tp 3 --text README.md --out tuned
 
-It saves as it goes and when it gets SIGTERM or SIGUSR1, and resumes on any number of ranks. At the end
-`shardparam merge` makes a folder for `from_pretrained`.
+It saves as it goes and when it gets SIGTERM or SIGUSR1, and resumes on any number of ranks. At the end it writes
+a folder for `from_pretrained`.
 """
 
 import argparse
-import subprocess
-import sys
 from pathlib import Path
 
-import huggingface_hub
 import numpy as np
 import torch
 import transformers
@@ -26,9 +23,9 @@ def arguments():
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder for the model")
     parser.add_argument("--run", type=Path, metavar="DIR", help="for checkpoints (default: the same, ending in -run)")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
-    parser.add_argument("--tp", type=int, default=1, help="tensor-parallel ranks; it must divide the model's heads")
+    parser.add_argument("--tp", type=int, default=1, help="tensor-parallel ranks")
     parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--batch", type=int, default=4, help="sequences per step, over all ranks")
+    parser.add_argument("--batch", type=int, default=4, help="sequences per step; at least one for each replica")
     parser.add_argument("--length", type=int, default=64, help="tokens per sequence")
     args = parser.parse_args()
     try:
@@ -37,55 +34,37 @@ def arguments():
         parser.error(f"cannot read {args.text} as UTF-8 text: {error}")
     if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
         parser.error(f"{args.out} is in use; choose a new folder")
-    if not Path(args.model).is_dir():
-        wanted = ["model*.safetensors*", "*config.json", "*token*.json", "vocab.json", "merges.txt"]
-        args.model = huggingface_hub.snapshot_download(args.model, allow_patterns=wanted)
     args.tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(args.model)(text)["input_ids"])
     if len(args.tokens) < args.length:
         parser.error(f"{args.text} has {len(args.tokens)} tokens; give a longer text, or a --length of at most that")
     return args
 
 
-def my_batches(args, step, dp):
-    """Sequences with their weights. A sharded model needs as many on every rank, so some count for nothing."""
-    starts = np.random.default_rng(step).integers(len(args.tokens) - args.length + 1, size=args.batch)
-    for first in range(0, args.batch, dp.size):
-        start = starts[min(first + dp.rank, args.batch - 1)]
-        yield args.tokens[None, start : start + args.length], float(first + dp.rank < args.batch)
-
-
 def main():
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    args, world = arguments(), sp.world()
-    mesh, config = sp.Mesh(dp=-1, tp=args.tp), transformers.AutoConfig.from_pretrained(args.model)
-    with sp.torch.lazy():  # no weight is allocated
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    args = arguments()
+    mesh = sp.Mesh(dp=-1, tp=args.tp)
+    with sp.torch.lazy():  # each rank will read its slices only
+        model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     params = sp.from_torch(model, mesh=mesh, shard="dp", tensor_parallel="tp" if args.tp > 1 else None)
-    sp.load(args.model, params)  # each rank reads its slices only
     rate = sp.optim.warmup_cosine(3e-4, args.steps // 10, args.steps)
     opt = sp.optim.AdamW(params, rate, grad_clip=sp.ClipGradByGlobalNorm(1.0))
     runs, stop = sp.Checkpoints(args.run or f"{args.out}-run", keep=2), sp.StopSignal()
     runs.resume(params, opt)  # on any number of ranks
 
-    model.eval()  # without dropout, the result does not depend on the number of ranks
     while opt.steps < args.steps and not stop.received():
-        total = 0.0
-        for batch, weight in opt.accumulate(my_batches(args, opt.steps, mesh["dp"]), weight=lambda pair: pair[1]):
-            loss = model(batch, labels=batch).loss
-            loss.backward()
-            total += weight * loss.item()
+        starts = np.random.default_rng(opt.steps).integers(len(args.tokens) - args.length + 1, size=args.batch)
+        mine = [args.tokens[None, start : start + args.length] for start in starts[mesh["dp"].rank :: mesh["dp"].size]]
+        loss = sp.torch.backward(opt, lambda ids: model(ids, labels=ids).loss, mine)
         opt.step()
-        mean = mesh["dp"].all_reduce(total) / args.batch
-        if world.rank == 0:
-            print(f"step {opt.steps:3}  loss {mean:.4f}")
+        if sp.world().rank == 0:
+            print(f"step {opt.steps:3}  loss {loss:.4f}")
         if opt.steps % 100 == 0:
             runs.save(opt.steps, params, opt, wait=False)
     runs.save(opt.steps, params, opt)
-
-    if world.rank == 0 and opt.steps >= args.steps:
-        merge = ["merge", "--dtype=bfloat16", f"--config-from={args.model}", "--", runs.latest(), args.out]
-        subprocess.run([sys.executable, "-m", "shardparam", *merge], check=True)
+    if opt.steps >= args.steps:
+        sp.hf.save_pretrained(model, args.out)
 
 
 if __name__ == "__main__":

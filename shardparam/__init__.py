@@ -81,7 +81,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name == "bfloat16":  # made when first asked for
         return _named(name)
-    if name in ("torch", "jax"):
+    if name in ("torch", "jax", "hf"):
         return _import_module(f"shardparam.{name}")
     raise AttributeError(f"module 'shardparam' has no attribute {name!r}")
 

@@ -42,7 +42,7 @@ def pytest_terminal_summary(terminalreporter):
     """Name the tests that were skipped for want of the `peers` extra."""
     skipped = {}
     for report in terminalreporter.stats.get("skipped", []):
-        if re.search(r"import '(torch|jax|transformers|peft|accelerate)\b|make peers", str(report.longrepr)):
+        if re.search(r"import '(torch|jax|transformers|peft|accelerate|trl)\b|make peers", str(report.longrepr)):
             path, _, test = report.nodeid.partition("::")
             skipped.setdefault(path, set()).add(test.partition("[")[0] or "all its tests")
     if skipped:

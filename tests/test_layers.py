@@ -18,6 +18,8 @@ LEVELS = [
     {"attributes", "hf"},
     {"optim", "checkpoint"},
     {"torch", "jax"},
+    {"hf.export"},
+    {"hf.trainer"},
     {""},
     {"cli", "testing"},
     {"__main__"},
@@ -26,6 +28,7 @@ MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "shardparam").rglob("*.py")
 }
+WITH_PYTORCH = ("shardparam.hf.export", "shardparam.hf.trainer")
 CHECKPOINT_LEVELS = [
     {"", "format.names", "format.tagged_json", "disk.system"},
     {"format", "disk", "contents"},
@@ -63,7 +66,7 @@ def test_a_layer_imports_only_from_those_before_it(package, levels):
 
 
 def test_importing_the_package_and_hf_loads_no_other_framework():
-    modules = ", ".join(name for name in MODULES if name.startswith("shardparam.hf."))
+    modules = ", ".join(m for m in MODULES if m.startswith("shardparam.hf.") and not m.startswith(WITH_PYTORCH))
     code = f"import sys, {modules}; print(sorted({{'torch', 'transformers', 'peft'}} & sys.modules.keys()))"
     assert passes([sys.executable, "-c", code]) == "[]\n"
 

@@ -65,6 +65,41 @@ def test_fine_tuning_exports_a_better_model(tmp_path):
     assert after < before - 1
 
 
+def test_lora_under_the_trainer_learns_its_answer_and_exports_it(tmp_path):
+    import transformers
+
+    out = jobs.passes(jobs.launch("run", 2, EXAMPLES / "trainer_lora.py", "--out", tmp_path), timeout=900)
+    chat = transformers.pipeline("text-generation", tmp_path / "merged", dtype="float32")
+    (result,) = chat([{"role": "user", "content": "What is a shard?"}], max_new_tokens=16, do_sample=False)
+    answer = result["generated_text"][-1]["content"]
+    assert "slice" in answer
+    assert out.splitlines()[-1] == answer
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("google/vit-base-patch16-224", "AutoModelForImageClassification"),
+        ("google-t5/t5-small", "AutoModelForSeq2SeqLM"),
+        (SMOL, "AutoModelForCausalLM"),
+    ],
+)
+def test_a_real_model_opens_lazily_with_its_values(name, kind):
+    import torch
+    import transformers
+
+    def job():
+        with sp.torch.lazy():
+            model = getattr(transformers, kind).from_pretrained(name)
+        params = sp.from_torch(model, shard="dp")
+        assert not any(parameter.is_init for parameter in params)
+        with sp.torch.gathered(model):
+            assert all(torch.equal(tensor, expected[key]) for key, tensor in model.state_dict().items())
+
+    expected = getattr(transformers, kind).from_pretrained(name).state_dict()
+    sp.simulate(job, ranks=2)
+
+
 def test_smollm2_trains_on_two_by_three_ranks_and_resumes_on_two_as_one_process(tmp_path):
     import torch
     import transformers

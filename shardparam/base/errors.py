@@ -11,6 +11,10 @@ import numpy as np
 class CollectiveError(RuntimeError):
     """Ranks disagree about a collective call, or wait for a rank that will never come."""
 
+    def __init__(self, message: str = "", wishes: list[Any] | None = None) -> None:
+        super().__init__(message)
+        self.wishes = wishes or []  # by rank, for a caller that can settle the disagreement
+
 
 class CheckpointError(RuntimeError):
     """A checkpoint cannot be written, is damaged, or does not fit the parameters."""

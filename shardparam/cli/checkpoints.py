@@ -16,7 +16,7 @@ from shardparam.checkpoint.format import manifest
 from shardparam.checkpoint.reading.catalog import Advance, Catalog, open_catalog
 from shardparam.checkpoint.tools.diff import differences
 from shardparam.checkpoint.tools.merge import write_merged
-from shardparam.checkpoint.tools.model_folder import OriginalModel
+from shardparam.checkpoint.tools.model_folder import OriginalModel, with_wide_weights
 from shardparam.checkpoint.tools.outputs import renamed, select
 
 _MOST_SHOWN_OF_EXTRA = 2000  # characters; a generator's state has several times as many
@@ -103,6 +103,9 @@ def merge(args: argparse.Namespace) -> int:
             outputs = renamed(outputs, old, new)
         if original:
             outputs = original.unwrapped(outputs)
+        if args.dtype in ("float16", "bfloat16"):
+            outputs = with_wide_weights(outputs, args.dtype, as_path(args.config_from or catalog.source.folder or "."))
+        if original:
             configuration = original.configuration(catalog, outputs)
     total = sum(output.entry.nbytes for output in outputs)
     with _progress("merging", total) as advance:

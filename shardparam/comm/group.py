@@ -43,6 +43,7 @@ class Group:
         self.rank, self.size = ranks.index(transport.rank), len(ranks)
         self._name = name_ranks(ranks)
         self._kept: dict[Hashable, Any] = {}
+        self._wish: Any = None
         # Each subtree is a stretch of ranks, so values combine in rank order.
         self._parent: int | None = None
         self._children: list[int] = []
@@ -124,11 +125,19 @@ class Group:
         value, conflict = self._compare(call, value, combine, details)
         owner.note_agreement()
         if conflict:
-            reason = self._explain(conflict, details)
+            reason, wishes = self._explain(conflict, details)
             if any(_FROM_THREAD in fingerprint[0] for _, fingerprint in conflict):
                 transport.note_failure(reason)  # the threads' next calls could be paired wrongly, and look alike
-            raise CollectiveError(reason)
+            raise CollectiveError(reason, wishes)
         return value
+
+    def wishing(self, wish: Any, work: Callable[[], Kept]) -> Kept:
+        """Runs `work`. If a call check in it fails, every rank's error has this value among its `wishes`."""
+        self._wish = wish
+        try:
+            return work()
+        finally:
+            self._wish = None
 
     def _refuse_second_helper(self, call: str) -> NoReturn:
         self.transport.fail(
@@ -202,15 +211,21 @@ class Group:
             )
         return note
 
-    def _explain(self, conflict: Any, details: Details | None) -> str:
+    def _explain(self, conflict: Any, details: Details | None) -> tuple[str, list[Any]]:
+        """Collective over the group: what is wrong, and every rank's wish."""
         (a, (call_a, *_)), (b, (call_b, *_)) = conflict
         # A third rank may be in another call, so this round has a name of its own.
         section = self.transport.section
         shown = (user_line(), list(details.lines()) if details and call_a == call_b else [], section)
-        mine = [shown if self.transport.rank in (a, b) else None]
-        sides, conflict = self._compare("the comparison of two calls", mine, operator.add, None)
-        if conflict:
-            return f"ranks disagree: rank {a} calls {call_a}, but rank {b} calls {call_b}"
+        mine = [(shown if self.transport.rank in (a, b) else None, self._wish)]
+        found, second_conflict = self._compare("the comparison of two calls", mine, operator.add, None)
+        if second_conflict:
+            return f"ranks disagree: rank {a} calls {call_a}, but rank {b} calls {call_b}", []
+        sides, wishes = zip(*found)
+        return self._describe(conflict, sides), list(wishes)
+
+    def _describe(self, conflict: Any, sides: tuple[Any, ...]) -> str:
+        (a, (call_a, *_)), (b, (call_b, *_)) = conflict
         (at_a, lines_a, in_a), (at_b, lines_b, in_b) = (sides[self.ranks.index(rank)] for rank in (a, b))
         if call_a != call_b:
             where = f" (rank {a} is at {at_a}, and rank {b} at {at_b})" if at_a != at_b else ""

@@ -1,6 +1,6 @@
 """Asking transformers whether some weights would open as a model, by loading their shapes on the meta device.
 
-Its own code thus renames, fuses and ties them. This file has all the private names of transformers that this takes.
+Its own code thus renames, fuses and ties them.
 """
 
 import contextlib
@@ -8,9 +8,10 @@ import copy
 import importlib.util
 import warnings
 from collections.abc import Iterator
-from operator import methodcaller
 from typing import Any, NamedTuple
 
+from shardparam.hf import internals
+from shardparam.hf.conversions import Conversions
 from shardparam.layout.boxes import Shape
 
 
@@ -22,6 +23,8 @@ class Trial(NamedTuple):
     unused: list[str]
     misshapen: list[str]  # each with both shapes, in words
     has_both_embeddings: bool  # the input's and the head's, although the configuration ties them
+    reinterpreted: list[str]  # the model has these very names, but would rename or convert what is stored under them
+    in_float32: dict[str, set[str]]  # by the name of a narrow dtype, the stored names that are not cast to it
 
     @property
     def faults(self) -> int:
@@ -69,21 +72,32 @@ def _classes(transformers: Any, config: Any) -> list[type]:
 
 def _load(kind: type, config: Any, shapes: dict[str, Shape]) -> Trial:
     import torch
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import convert_and_load_state_dict_in_model
-    from transformers.modeling_utils import LoadStateDictConfig
 
     with torch.device("meta"):
         model = kind(config)
         weights = {name: torch.empty(shape) for name, shape in shapes.items()}
-    settings = LoadStateDictConfig(device_map={"": "meta"}, weight_mapping=get_model_conversion_mapping(model))
-    info, _ = convert_and_load_state_dict_in_model(model, weights, settings, None)
+    conversions = Conversions(model, shapes)
+    reinterpreted = [name for name in shapes if name in conversions.own_names and not conversions.is_taken(name)]
+    in_float32 = {name: _kept_wide(model, conversions, getattr(torch, name)) for name in ("float16", "bfloat16")}
+    settings = internals.modeling().LoadStateDictConfig(
+        device_map={"": "meta"}, weight_mapping=internals.transforms_of(model)
+    )
+    info, _ = internals.loading().convert_and_load_state_dict_in_model(model, weights, settings, None)
     has_both = any(info.missing_keys.isdisjoint(pair) for pair in model.all_tied_weights_keys.items())
     model.tie_weights(missing_keys=info.missing_keys, recompute_mapping=False)
-    methodcaller("_adjust_missing_and_unexpected_keys", info)(model)
+    internals.drop_excused_keys(model, info)
     misshapen = {name: f"{name!r} as {tuple(own)}, not {tuple(stored)}" for name, stored, own in info.mismatched_keys}
     missing = sorted(info.missing_keys - misshapen.keys())
-    return Trial(kind.__name__, missing, sorted(info.unexpected_keys), sorted(misshapen.values()), has_both)
+    unused = sorted(info.unexpected_keys)
+    return Trial(kind.__name__, missing, unused, sorted(misshapen.values()), has_both, reinterpreted, in_float32)
+
+
+def _kept_wide(model: Any, conversions: Conversions, dtype: Any) -> set[str]:
+    """The stored names of the weights that a model of this dtype has in float32."""
+    patterns = internals.patterns_kept_in_float32(model, dtype)
+    kept = internals.loading().build_glob_alternation(patterns)[0].search if patterns else lambda _: False
+    sources = [name for own, made in conversions.made.items() if kept(own) for name in made.converter.sources]
+    return {*sources, *(name for name, own in conversions.renamed.items() if kept(own))}
 
 
 @contextlib.contextmanager

@@ -7,6 +7,8 @@ These functions take any PyTorch module, and have nothing to say of one that is 
 import re
 from typing import Any
 
+from shardparam.hf import internals
+
 _NOW_COMPUTED = ("rotary_emb.inv_freq", "position_ids")  # buffers that models once stored
 _OLD_ENDINGS = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}  # as BERT's files have
 
@@ -27,9 +29,15 @@ def spellings(module: Any, name: str) -> list[str]:
 
 def is_ignored(module: Any, name: str) -> bool:
     """Whether a module says that it has no use for a stored name, which is given relative to it."""
-    patterns = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+    patterns = internals.patterns_of_unexpected(module)
     names = [name, *spellings(module, name)]
     return name.endswith(_NOW_COMPUTED) or any(re.search(pattern, n) for pattern in patterns for n in names)
+
+
+def may_lack(module: Any, name: str) -> bool:
+    """Whether a model inside a module says that files need not have one of the module's weights."""
+    models = internals.outermost_models(module)
+    return any(re.search(pattern, name) for model in models for pattern in internals.patterns_of_missing(model))
 
 
 def is_head(module: Any, child: str) -> bool:

@@ -35,6 +35,10 @@ class Link(ABC):
         """We have changed the values of these."""
 
     @abstractmethod
+    def check_load(self, slices: list[Any]) -> None:
+        """Raises if a load of just these slices would leave the model wrong."""
+
+    @abstractmethod
     def expect_values(self, slices: list[Any], job: Job) -> None:
         """A job is bringing these slices' new values. Whatever uses one must wait for it."""
 

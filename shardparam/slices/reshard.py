@@ -7,7 +7,7 @@ import numpy as np
 from shardparam.base import allocation
 from shardparam.comm.views import move, spread
 from shardparam.layout.boxes import overlaps, view_of
-from shardparam.layout.layout import Layout
+from shardparam.layout.layout import Layout, only_on
 from shardparam.layout.placement import Placement
 from shardparam.slices.slice import Slice
 
@@ -63,6 +63,14 @@ def gather(slice: Slice) -> np.ndarray:
         if _copies_cross_hosts(placement.grid, world.transport.hosts):
             return _from_shares(slice, data, out)
         return _move(slice, data, Placement(placement.shape, world.size), out)
+
+
+def gather_on_first(slice: Slice) -> np.ndarray:
+    """Collective over the world, once agreed: a copy of the global array on rank 0, and nothing on the others."""
+    shape, ranks = slice.placement.shape, slice.world.size
+    first = Placement(shape, ranks, only_on(0, ranks, len(shape)))
+    out = allocation.zeros(first.slice_shape(slice.world.rank), slice.dtype)
+    return _move(slice, slice.values("gather"), first, out)
 
 
 def reshard(slice: Slice, new: Placement) -> None:

@@ -26,6 +26,14 @@ class StoredNames(ABC):
         """The other names under which the library would find a weight in a file."""
 
     @abstractmethod
+    def conversions(self, shapes: dict[str, tuple[int, ...]], is_plain: bool) -> list[Any]:
+        """The `Conversions` that the library would apply to stored tensors, which may be a plain `state_dict`."""
+
+    @abstractmethod
+    def may_lack(self, name: str) -> bool:
+        """Whether the library makes a weight anew, without complaint, if a model's files lack it."""
+
+    @abstractmethod
     def contradiction(self, name: str) -> str | None:
         """Why a file with a tensor that the model lacks, and would call `name`, is of another model, if it is."""
 

@@ -27,7 +27,8 @@ class Guard:
         self.link: Any = None  # of a module that is split
         self.reasons: dict[str, str] = {}  # by kind; each follows "cannot use <name>"
         self.gradient: Any = None  # the `WeightGradient` that stands for `grad`
-        self.split: Any = None  # the `SplitWeight` that serves its uses while a reason is "shard" or "split"
+        self.split: Any = None  # serves its uses while it has reasons: a `SplitWeight`, or a lazy one's `MadeOnUse`
+        self._initialize: Callable[[], object] | None = None  # gives a lazy one its values
         self._is_open = False
         self.copy: Callable[[Any], Any] | None = None  # makes the deep copy of a weight that has no values yet
         self.await_values: Callable[[], object] | None = None  # while they are on their way
@@ -41,9 +42,15 @@ class Guard:
     def allow_copies(self, make_copy: Callable[[Any], Any] | None) -> None:
         self.copy = make_copy
 
+    def serve_from(self, source: Any) -> None:
+        self.split = source
+
+    def initialize_on_use(self, initialize: Callable[[], object]) -> None:
+        self._initialize = initialize
+
     def track(self, tensor: Any, name: str, gradient: Any, link: Any) -> None:
         """For `from_torch`. Only the weights of a module that is split are given its `link`."""
-        self.name, self.gradient, self.link, self.copy = name, gradient, link, None
+        self.name, self.gradient, self.link, self.copy, self.split = name, gradient, link, None, None
         self._choose_class(tensor)
 
     @never_compiled
@@ -95,8 +102,15 @@ class Guard:
         """Returns once the weight's values are there or can be fetched, or raises."""
         if self.await_values:
             self.await_values()
-        if "lazy" in self.reasons:
+        if "lazy" in self.reasons and self._initialize:
+            self._initialize()
+        if "lazy" in self.reasons and not self.is_made_on_use:
             raise self.refusal(use)
+
+    @property
+    def is_made_on_use(self) -> bool:
+        """Whether it is a pretrained model's lazy weight, and has not been through `from_torch`."""
+        return self.copy is not None and self.split is not None
 
     def refusal(self, use: str) -> RuntimeError:
         first = next((self.reasons[kind] for kind in ("lazy", "shard") if kind in self.reasons), None)
@@ -184,6 +198,10 @@ class _Guarded(_Tracked, Watched):
     """The members of a guarded weight's class."""
 
     __slots__ = ()
+
+    def as_subclass(self, cls: type) -> Any:
+        """PyTorch's own does not ask the tensor's class."""
+        return torch.Tensor.as_subclass(torch.clone(self), cls)
 
     def shardparam_source(self, use: str | None) -> Any:
         guard = vars(self)[_GUARD]

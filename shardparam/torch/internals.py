@@ -116,6 +116,11 @@ def new_wrapper(cls: type, shape: Any, dtype: Any) -> Any:
     return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)  # noqa: SLF001
 
 
+def count_as_parameter(tensor: Any) -> None:
+    """Makes a tensor of a subclass an instance of `nn.Parameter`."""
+    vars(tensor)["_is_param"] = True
+
+
 def mark_step_counted(step: Any) -> Any:
     """Tells PyTorch that an optimizer class's `step` calls its hooks, and tells schedulers when it has been called."""
     vars(step).update(hooked=True, _wrapped_by_lr_sched=True)
@@ -161,8 +166,8 @@ def global_hooks() -> list[Any]:
 
 
 def fields_without_hooks(module: Any) -> dict[str, Any]:
-    """A module's attributes, as they would be if it had never been hooked or compiled."""
-    kept = ("training", "_parameters", "_buffers", "_modules")
+    """A module's attributes, as they would be if its calls had never been hooked or compiled."""
+    kept = ("training", "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_state_dict_hooks")
     fresh = {key: value for key, value in vars(torch.nn.Module()).items() if key not in kept}
     calls = ("_call_impl", "_compiled_call_impl")
     return {key: value for key, value in vars(module).items() if key not in calls} | fresh

@@ -1,5 +1,6 @@
 """`from_torch`: a module's `state_dict` as parameters, and the layouts that `shard` and `tensor_parallel` give them."""
 
+import functools
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -8,6 +9,9 @@ import torch
 from shardparam.base.addresses import address
 from shardparam.base.dtypes import as_array
 from shardparam.base.errors import WrongTypeError, check_flag
+from shardparam.comm.communicator import Communicator
+from shardparam.comm.group import Details
+from shardparam.hf import generation
 from shardparam.init.initializer import FromArray
 from shardparam.init.meta import MetaTensor, initializer
 from shardparam.layout.layout import Layout
@@ -27,6 +31,7 @@ from shardparam.torch.module_link import ModuleLink, Tie
 from shardparam.torch.sharding.division import choose_units, owners_of_weights
 from shardparam.torch.sharding.hooks import Sharding
 from shardparam.torch.sharding.memory import MemoryPool
+from shardparam.torch.sharding.turns import Turns
 from shardparam.torch.sharding.unit import Unit
 from shardparam.torch.split_weight import fetch_on_use
 from shardparam.torch.tensor_parallel.axis import Axis
@@ -65,6 +70,13 @@ class _Axes(NamedTuple):
             mesh[tuple(named)]  # refuses an axis that it lacks, or that is named twice
         return cls(mesh, shard, tensor_parallel)
 
+    @property
+    def replicas(self) -> Communicator:
+        """This rank, and one for each other batch. Along a tensor-parallel axis the samples are the same."""
+        if self.mesh is None or self.tensor_parallel is None:
+            return world()
+        return self.mesh[tuple(axis for axis in self.mesh.axis_names if axis != self.tensor_parallel)]
+
     def layout(self, tensor: Any, split_dim: int | None) -> Layout | None:
         """A weight is sharded along its first dim that has something for every rank, or else its longest."""
         is_sharded = self.shard is not None and tensor.is_floating_point() and tensor.dim() > 0
@@ -98,12 +110,12 @@ def _member(entry: Entry, layout: Layout | None) -> Variable:
     return member
 
 
-def _link(module: Any, entries: list[Entry], members: list[Variable], shard: str | None) -> ModuleLink:
+def _link(module: Any, entries: list[Entry], members: list[Variable], axes: _Axes) -> ModuleLink:
     ties = {
-        member.slice: Tie(entry, is_sharded=shard is not None and member.layout is not None and member.ndim > 0)
+        member.slice: Tie(entry, is_sharded=axes.shard is not None and member.layout is not None and member.ndim > 0)
         for member, entry in zip(members, entries)
     }
-    link = ModuleLink(module, world(), ties)
+    link = ModuleLink(module, world(), axes.replicas, ties)
     for member, (slice, tie) in zip(members, ties.items()):
         slice.tie(link, "it belongs to a PyTorch module; choose its layout in sp.from_torch")
         if isinstance(member, Parameter):
@@ -130,18 +142,19 @@ def _gradient_so_far(slice: Slice, tie: Tie) -> Any:
     return gradient if is_same and address(before) == address(slice.array) else None
 
 
-def _shard(link: ModuleLink, members: list[Variable], axis: str, chosen: list[Any], regather: bool) -> None:
+def _shard(link: ModuleLink, members: list[Variable], mesh: Mesh, axis: str, chosen: list[Any], regather: bool) -> None:
     owners, weights = owners_of_weights(link.module, chosen), defaultdict[Any, dict[Parameter, Any]](dict)
     for member in members:
         if isinstance(member, Parameter) and (tie := link.ties[member.slice]).is_sharded:
             weights[owners[id(tie.tensor)]][member] = tie.tensor
     names = {module: repr(name) if name else "the root module" for name, module in link.module.named_modules()}
-    pool = MemoryPool()
-    units = {module: Unit(names[module], axis, its, pool) for module, its in weights.items()}
+    pool, turns = MemoryPool(), Turns(mesh[axis], Details.of(slice.name for slice in link.slices).digest)
+    units = {module: Unit(names[module], axis, its, pool, turns) for module, its in weights.items()}
     by_slice = {p.slice: units[module] for module, its in weights.items() for p in its}
     for slice in by_slice:
         link.ties[slice].note_address()
-    link.use_sharding(Sharding(link, units, by_slice, regather))
+    link.use_sharding(Sharding(link, units, by_slice, turns, regather))
+    generation.wrap_generate(link.module, functools.partial(link.sharding.scope, "generate"))
 
 
 def from_torch(
@@ -171,24 +184,24 @@ def from_torch(
         layout = axes.layout(entry.tensor, dims.get(id(entry.tensor))) if entry.kind is Kind.WEIGHT else None
         members.append(_member(entry, layout))
     borrowed = {member for member in members if isinstance(member.init_mode, _Borrowed)}
-    link = _link(module, entries, members, shard)
-    if shard:
-        _shard(link, members, shard, chosen, regather)
+    is_pretrained = any((guard := find_guard(entry.tensor)) and guard.is_made_on_use for entry in entries)
+    link = _link(module, entries, members, axes)
+    for guard in filter(None, (find_guard(entry.tensor) for entry in entries)) if is_pretrained else ():
+        guard.initialize_on_use(link.initialize)
+    if shard and axes.mesh:
+        _shard(link, members, axes.mesh, shard, chosen, regather)
     if comm and planned:
         link.use_tensor_parallelism(SplitModule(module, planned, Axis(tensor_parallel, comm, link)))
-    _synchronize(link, members, axes, sync_buffers)
+    _synchronize(link, members, sync_buffers)
     # What had values has them again: rank 0's.
     ParameterTuple(member for member in members if member.is_init or member in borrowed).init_data()
     link.use_params(ParameterTuple(members))
     return link.params
 
 
-def _synchronize(link: ModuleLink, members: list[Variable], axes: _Axes, sync_buffers: bool) -> None:
-    comm = world()
-    if sync_buffers and comm.size > 1:
+def _synchronize(link: ModuleLink, members: list[Variable], sync_buffers: bool) -> None:
+    if sync_buffers and world().size > 1:
         link.sync_at_each_reduction(ParameterTuple(m for m in members if not isinstance(m, Parameter)))
-    if axes.mesh and axes.tensor_parallel:  # along that axis the samples are the same
-        comm = axes.mesh[tuple(axis for axis in axes.mesh.axis_names if axis != axes.tensor_parallel)]
     for module in link.module.modules():
         if isinstance(module, torch.nn.SyncBatchNorm):
-            module.forward = SyncForward(module, comm, link)
+            module.forward = SyncForward(module, link.replicas, link)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from shardparam.base.dtypes import as_array
+from shardparam.base.errors import CheckpointError
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.lanes import Job
 from shardparam.parameters.parameter_tuple import ParameterTuple
@@ -16,9 +17,19 @@ from shardparam.slices.link import Link
 from shardparam.slices.slice import Slice
 from shardparam.torch.arrays import to_torch
 from shardparam.torch.arrivals import Arrivals
+from shardparam.torch.construction.origins import origins_of
+from shardparam.torch.construction.recipes import Recorded
+from shardparam.torch.construction.storage import recipe_of
 from shardparam.torch.gradients.module_gradients import ModuleGradients
 from shardparam.torch.guards import Guard, find_guard, gradient_of
-from shardparam.torch.internals import ignoring_subclasses, registries, set_versions, tensors_sharing_memory, version_of
+from shardparam.torch.internals import (
+    ignoring_subclasses,
+    never_compiled,
+    registries,
+    set_versions,
+    tensors_sharing_memory,
+    version_of,
+)
 from shardparam.torch.inventory import Entry, Kind, Structure, take_inventory
 from shardparam.torch.stored_names import ModuleNames
 
@@ -69,7 +80,9 @@ def _owners_of_unshared_memory(dtype: Any, is_borrowed: bool) -> int:
 class ModuleLink(Link):
     """Follows what PyTorch does to a module's tensors, and tells PyTorch what shardparam does to their slices."""
 
-    def __init__(self, module: Any, world: Communicator, ties: dict[Slice, Tie]) -> None:
+    def __init__(self, module: Any, world: Communicator, replicas: Communicator, ties: dict[Slice, Tie]) -> None:
+        self.replicas = replicas  # this rank, and one for each other batch
+        self.has_stages = False
         self.module, self.ties, self.slices = module, ties, list(ties)
         self.names = ModuleNames(module, {slice: tie.entry.names[1:] for slice, tie in ties.items()})
         self.gradients = ModuleGradients(world, type(module).__name__, self._sync_buffers)
@@ -79,9 +92,26 @@ class ModuleLink(Link):
         self.is_padding = False  # the forward that is running repeats a batch, only to keep the other ranks company
         self._buffers: ParameterTuple | None = None
         self._structure, self._arrivals = Structure(module), Arrivals()
+        by_tensor = {id(tie.tensor): slice for slice, tie in ties.items()}
+        computed = {s: tie.tensor for s, tie in ties.items() if not isinstance(recipe_of(tie.tensor), Recorded)}
+        origins = {s: [by_tensor[id(w)] for w in origins_of(t) if id(w) in by_tensor] for s, t in computed.items()}
+        self._origins = {slice: its for slice, its in origins.items() if its}  # until it is loaded or trained
 
     def use_params(self, params: ParameterTuple) -> None:
         self.params, self._members = params, dict(zip(params.members.slices, params.members.variables))
+
+    @never_compiled
+    def initialize(self) -> None:
+        """Collective over the world: gives the weights that are still lazy their values."""
+        with torch.inference_mode(False):
+            self.params.init_data()
+
+    def prepare_for_reading(self, use: str) -> None:
+        """Returns once all its slices have their values, or raises. For a lazy pretrained model it is collective."""
+        self.follow_model()
+        self.await_values()
+        for guard in filter(None, (find_guard(tie.tensor) for tie in self.ties.values())):
+            guard.check(use)
 
     def member(self, slice: Slice) -> Any:
         return self._members[slice]
@@ -238,6 +268,18 @@ class ModuleLink(Link):
                 gradient.note_weight_agrees()
         torch.clear_autocast_cache()  # which holds casts of the old values
 
+    def check_load(self, slices: list[Slice]) -> None:
+        loaded = set(slices)
+        left = {slice: origins for slice, origins in self._origins.items() if slice not in loaded}
+        for slice, origins in left.items():
+            if replaced := next(filter(loaded.__contains__, origins), None):
+                raise CheckpointError(
+                    f"{slice.name!r} was computed from the values that {replaced.name!r} had inside sp.torch.lazy(), "
+                    "and this load would replace only those; load both, or open the model with from_pretrained "
+                    "inside sp.torch.lazy(), so that it is computed from the stored values"
+                )
+        self._origins = left
+
     def expect_values(self, slices: list[Slice], job: Job) -> None:
         ties = [self.ties[slice] for slice in slices]
         # A compiled graph takes its weights without asking their class.
@@ -252,8 +294,14 @@ class ModuleLink(Link):
 
     def before_reduction(self, links: list[Any], weight: float | None, is_whole: bool) -> None:
         modules = list(dict.fromkeys(module for link in links for module in link.modules_of_gradients))
+        for link in links:
+            link.forget_origins()
         for module in modules:
             module.finish(modules, weight, is_whole)
+
+    def forget_origins(self) -> None:
+        """Once they are trained, computed weights have values of their own."""
+        self._origins = {}
 
     @functools.cached_property
     def modules_of_gradients(self) -> list[ModuleGradients]:
@@ -275,3 +323,9 @@ class ModuleLink(Link):
             if module.training and is_running:
                 return f"{name or type(module).__name__!r} keeps or shares batch statistics"
         return None
+
+
+def links_in(module: Any) -> list[ModuleLink]:
+    """Those of the calls of `from_torch` that have taken a module's weights."""
+    gradients = filter(None, map(gradient_of, module.parameters()))
+    return list(dict.fromkeys(gradient.slice.link for gradient in gradients))

@@ -22,6 +22,7 @@ from shardparam.torch.arrays import to_torch
 from shardparam.torch.collectives import unwatched
 from shardparam.torch.guards import Guard, find_guard
 from shardparam.torch.internals import ignoring_subclasses, registries, share_memory, version_of
+from shardparam.torch.sharding.turns import Moment, Turns
 
 
 class Holder(Protocol):
@@ -65,6 +66,15 @@ class _StandIn(torch.autograd.Function):
         return gradient, None
 
 
+def stand_in(tensor: Any, values: Any) -> Any:
+    """The values, with a gradient that flows into the watched tensor."""
+    return _StandIn.apply(tensor, [values])
+
+
+def _cannot_become(values: Any) -> str:
+    return f"it cannot become {values.dtype} {tuple(values.shape)} on {values.device}; do that before sp.from_torch"
+
+
 def _first_byte(tensor: Any) -> int:
     return tensor.storage_offset() * tensor.element_size()
 
@@ -84,8 +94,9 @@ class SplitWeight:
         self._shard_cuts: list[_Cut] = []  # one, if it has a unit
         self._bytes = range(0)  # in the unit's memory
 
-    def place_in(self, unit: Holder, axis: int) -> None:
+    def place_in(self, unit: Holder, axis: int, turns: Turns) -> None:
         """The weight is sharded along this axis, and its tensor now lies in the unit's memory."""
+        self._in_turn: Any = turns.offer(Moment.USE, self._gather_shards)
         self._unit, self._shard_cuts = unit, [self._parallel_cuts.pop(axis)]
         with ignoring_subclasses():
             self._bytes = range(first := _first_byte(self._tensor), first + self._tensor.nbytes)
@@ -105,9 +116,9 @@ class SplitWeight:
         if not is_joined and (self._unit is None or self._unit.is_readable):
             return tensor, self
         if tensor is not self._tensor:
-            return _Copy(self, False, self._bytes.start).serve(tensor, use)
+            return FetchedCopy(self, False, self._bytes.start).serve(tensor, use)
         whole = self.fetch(is_joined, use, torch.is_grad_enabled())
-        return whole, _Copy(self, is_joined, 0, whole)
+        return whole, FetchedCopy(self, is_joined, 0, whole)
 
     def fetch(self, is_joined: bool, use: str, with_gradient: bool) -> Any:
         """Collective along its axes: a copy that is whole along the sharded one, and the others if it `is_joined`."""
@@ -116,8 +127,11 @@ class SplitWeight:
         with torch.inference_mode(False), torch.set_grad_enabled(with_gradient), self._slice.world.operation:
             piece = self._tensor
             if self._unit:
-                values = piece.detach().clone() if self._unit.is_open else to_torch(self._gather_shards(call))
-                piece = _StandIn.apply(piece, [values])
+                if self._unit.is_open:
+                    values = piece.detach().clone()
+                else:
+                    values = to_torch(self._in_turn(call, lambda: self._gather_shards(call)))
+                piece = stand_in(piece, values)
             else:
                 self._slice.values("gather")  # which checks that the tensor is still the slice
             if not is_joined:
@@ -129,7 +143,8 @@ class SplitWeight:
     def _gather_shards(self, call: str) -> np.ndarray:
         ((comm, dim),), mine = self._shard_cuts, self._slice.values("gather")
         comm.agree(call)
-        whole = allocation.empty(tuple(self._tensor.shape), self._slice.dtype)
+        with ignoring_subclasses():
+            whole = allocation.empty(tuple(self._tensor.shape), self._slice.dtype)
         spread(comm, [mine], [[piece_of(whole, dim, comm.size, rank)] for rank in range(comm.size)])
         return whole
 
@@ -172,14 +187,30 @@ class SplitWeight:
             self._slice.write(values)
         self._guard.gradient.note_weight_written()  # so that the step compares its replicas along the other axes
 
+    def replace(self, tensor: Any, values: Any) -> None:
+        raise self.refuse("data", _cannot_become(values))
+
     def refuse(self, use: str, reason: str) -> RuntimeError:
         return RuntimeError(f"cannot use {self._guard.name} (in {use}): {reason}")
 
 
-class _Copy:
+class Fetchable(Protocol):
+    """A weight of which a use gets a copy, as `SplitWeight` describes."""
+
+    @property
+    def edition(self) -> int: ...
+
+    def fetch(self, is_joined: bool, use: str, with_gradient: bool) -> Any: ...
+
+    def store(self, whole: Any, is_joined: bool, use: str) -> None: ...
+
+    def refuse(self, use: str, reason: str) -> RuntimeError: ...
+
+
+class FetchedCopy:
     """A weight's fetched values, as the `Source` of views. They are fetched again if the slices have changed."""
 
-    def __init__(self, weight: SplitWeight, is_joined: bool, start: int, whole: Any = None) -> None:
+    def __init__(self, weight: Fetchable, is_joined: bool, start: int, whole: Any = None) -> None:
         """The views count their offsets from `start` bytes before the weight."""
         self._weight, self._is_joined, self._start = weight, is_joined, start
         self._whole: Any = None if whole is None else whole.detach()
@@ -192,8 +223,8 @@ class _Copy:
         with torch.inference_mode(False), torch.set_grad_enabled(has_gradient):
             offset = (_first_byte(tensor) - self._start) // tensor.element_size()
             values = self._whole.view(-1).view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), offset)
-            stand_in = _StandIn.apply(tensor, [values])
-        return stand_in, _Copy(self._weight, self._is_joined, 0, self._whole) if self._start else self
+            passed = stand_in(tensor, values)
+        return passed, FetchedCopy(self._weight, self._is_joined, 0, self._whole) if self._start else self
 
     def whole_shape(self, tensor: Any) -> tuple[int, ...] | None:
         return None
@@ -214,6 +245,9 @@ class _Copy:
         self._weight.store(whole, self._is_joined, use)
         self._whole, self._edition = whole, self._weight.edition
 
+    def replace(self, tensor: Any, values: Any) -> None:
+        raise self.refuse("data", _cannot_become(values))
+
     def refuse(self, use: str, reason: str) -> RuntimeError:
         self._whole = None
         return self._weight.refuse(use, reason)
@@ -229,6 +263,6 @@ def _refuse_state_dict(module: Any, prefix: str, keep_vars: bool) -> None:
 def fetch_on_use(slice: Slice, tensor: Any, owners: list[Any]) -> None:
     """From now on the weight is fetched for any use while its guard blocks it as "shard" or "split"."""
     guard = Guard.of(tensor)
-    guard.split = SplitWeight(slice, tensor, guard)
+    guard.serve_from(SplitWeight(slice, tensor, guard))
     for owner in owners:
         owner.register_state_dict_pre_hook(_refuse_state_dict)

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from shardparam.hf import adapters, weight_names
+from shardparam.hf import adapters, internals, weight_names
+from shardparam.hf.conversions import Conversions
 from shardparam.slices.stored_names import WRAPPERS, StoredNames, without_wrappers
 from shardparam.torch.internals import registries
 
@@ -21,17 +22,24 @@ class ModuleNames(StoredNames):
         return self._tied[slice]
 
     def spellings(self, name: str) -> list[str]:
-        return weight_names.spellings(_unwrapped(self.module), name)
+        return weight_names.spellings(unwrapped(self.module), name)
+
+    def conversions(self, shapes: dict[str, tuple[int, ...]], is_plain: bool) -> list[Conversions]:
+        models = [model for model in internals.outermost_models(self.module) if internals.is_recent()]
+        return [Conversions(model, shapes, is_plain=is_plain) for model in models]
+
+    def may_lack(self, name: str) -> bool:
+        return weight_names.may_lack(self.module, name)
 
     def contradiction(self, name: str) -> str | None:
-        owner, parts, is_in_head = _unwrapped(self.module), name.split("."), False
+        owner, parts, is_in_head = unwrapped(self.module), name.split("."), False
         for depth, part in enumerate(parts):
             if weight_names.is_ignored(owner, ".".join(parts[depth:])):
                 return None
             is_in_head = is_in_head or weight_names.is_head(owner, part)
             parameters, _, children = registries(owner)
             if children.get(part) is not None:
-                owner = _unwrapped(children[part])
+                owner = unwrapped(children[part])
                 continue
             where = repr(".".join(parts[:depth])) if depth else "the module"
             if isinstance(owner, _CONTAINERS) and part.isdecimal():
@@ -49,7 +57,7 @@ class ModuleNames(StoredNames):
         return adapters.describe(modules, ties)
 
 
-def _unwrapped(module: Any) -> Any:
+def unwrapped(module: Any) -> Any:
     """The module inside the wrappers whose own names a `state_dict` or a load leaves out."""
     while inner := registries(module)[2].keys() & WRAPPERS:
         module = registries(module)[2][inner.pop()]

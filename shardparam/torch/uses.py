@@ -77,6 +77,9 @@ class Source(Protocol):
     def write_back(self, use: str) -> None:
         """Gives the slices what has been written to the memory."""
 
+    def replace(self, tensor: Any, values: Any) -> None:
+        """`tensor.data = values`, of another shape, dtype or device."""
+
     def refuse(self, use: str, reason: str) -> RuntimeError:
         """The error for a use that cannot be served, and may have spoilt the memory."""
 
@@ -208,9 +211,9 @@ def _gradients(outputs: Any, inputs: Any, **options: Any) -> tuple[Any, ...]:
 def _assign(tensor: Any, values: Any) -> None:
     """`tensor.data = values`, as a copy, since the weight must stay where it is."""
     if (values.shape, values.dtype, values.device) != (tensor.shape, tensor.dtype, tensor.device):
-        found = f"{values.dtype} {tuple(values.shape)} on {values.device}"
-        raise tensor.shardparam_source(None).refuse("data", f"it cannot become {found}; do that before sp.from_torch")
-    tensor.detach().copy_(values.detach())
+        tensor.shardparam_source(None).replace(tensor, values)
+    else:
+        tensor.detach().copy_(values.detach())
 
 
 def _serve(tensor: Any, source: Source, use: str) -> _Served:

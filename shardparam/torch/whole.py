@@ -46,8 +46,7 @@ def _whole_weight(slice: Any, tensor: Any, guard: Guard) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _whole_model(link: ModuleLink) -> Iterator[None]:
-    link.follow_model()
-    link.await_values()
+    link.prepare_for_reading("sp.torch.gathered")
     with contextlib.ExitStack() as weights:
         for slice, tie in link.ties.items():
             if (guard := find_guard(tie.tensor)) and guard.reasons:

@@ -279,8 +279,8 @@ def test_a_kept_view_follows_its_weight(split):
 @pytest.mark.ranks(2)
 def test_a_weight_that_one_rank_uses_alone_raises_on_all():
     weights = list(Pair("sharded").model.parameters())
-    with pytest.raises(sp.CollectiveError, match=r"(?s)use of 'first\.weight'.*use of 'first\.bias'"):
-        weights[sp.world().rank].sum()
+    with pytest.raises(sp.CollectiveError, match=r"(?s)use of 'first\.weight'.*barrier"):
+        sp.world().barrier() if sp.world().rank else weights[0].sum()
 
 
 @pytest.mark.ranks(4)

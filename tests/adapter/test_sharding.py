@@ -88,11 +88,11 @@ def test_misuse_is_refused_by_name():
 
 
 @pytest.mark.ranks(2)
-def test_ranks_that_run_different_units_are_told():
+def test_a_rank_that_runs_the_module_while_another_does_something_else_is_told():
     model = build("plain")
     sp.from_torch(model, shard="dp")
-    with pytest.raises(sp.CollectiveError, match=r"(?s)blocks\.0.*blocks\.1"):
-        model.blocks[sp.world().rank](torch.ones(7).double())
+    with pytest.raises(sp.CollectiveError, match=r"(?s)forward of.*barrier"):
+        sp.world().barrier() if sp.world().rank else loss_of(model, batch_for("plain", 0))
 
 
 @pytest.mark.ranks(2)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from programs.feature import Feature, Phase
 from programs.features import FEATURES
-from programs.marks import may_fail
 from programs.runs import PlainRun, SplitRun
 from programs.splits import KINDS, Split
 
@@ -113,12 +112,10 @@ class _Picker:
     def _fits(self, feature):
         together = self._picked | {feature}
         ruled_out = set().union(*(other.rules_out for other in together))
-        names = {other.name for other in together}
         return (
             feature.kinds.issuperset(self._kinds)
             and self._picked.issuperset(feature.needs)
             and not any(other.uses & ruled_out for other in together)
-            and not any(may_fail(names, kind) for kind in self._kinds)
         )
 
     def pick(self, phase, count=1):

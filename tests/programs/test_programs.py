@@ -1,7 +1,7 @@
 """Seeded programs over a PyTorch module, each run split over the ranks and with plain PyTorch in one process.
 
-`features/` is the table of what a program can do, and `marks.py` lists what is known to fail. Every feature has a
-short program, and random programs mix them all. A failure prints its program.
+`features/` is the table of what a program can do. Every feature has a short program, and random programs mix them
+all. A failure prints its program.
 
 By default a short program runs under one kind of split. With `SHARDPARAM_TEST_SEEDS=20` it runs under every kind, and
 each test takes the seeds 0 to 19; `SHARDPARAM_TEST_SEEDS=7:8` is seed 7 alone. `-k random` or `-k NAME` picks tests.
@@ -19,7 +19,6 @@ import shardparam as sp
 pytest.importorskip("torch")
 
 from programs.features import COMBINATIONS, FEATURES
-from programs.marks import MARKS, mark_of
 from programs.program import random_program, short_program, with_needs
 from programs.splits import KINDS
 
@@ -30,17 +29,14 @@ SEEDS = range(*map(int, (CHOSEN_SEEDS or "1").split(":")))
 
 
 def short_cases():
-    for text in dict.fromkeys([*FEATURES, *COMBINATIONS, *(mark.example for mark in MARKS)]):
+    for text in dict.fromkeys([*FEATURES, *COMBINATIONS]):
         names = tuple(text.split())
         features = with_needs([FEATURES[name] for name in names])
         kinds = sorted(KINDS.intersection(*(feature.kinds for feature in features)))
-        marks = {kind: mark_of([feature.name for feature in features], kind) for kind in kinds}
         if CHOSEN_SEEDS is None:
-            kinds = [kind for kind in kinds if marks[kind]] or kinds
             kinds = [kinds[zlib.crc32(text.encode()) % len(kinds)]]
         for kind in kinds:
-            expected = [pytest.mark.xfail(reason=marks[kind].reason, strict=True)] if marks[kind] else []
-            yield pytest.param(names, kind, marks=expected, id=f"{'+'.join(names)}-{kind}")
+            yield pytest.param(names, kind, id=f"{'+'.join(names)}-{kind}")
 
 
 @functools.lru_cache(maxsize=2)

@@ -111,6 +111,9 @@ class Catalog:
 
 def open_catalog(path: Any) -> Catalog:
     """The catalog of a path, for this process alone. It holds all the files, and has checked their headers."""
-    source = open_source(path)
+    return catalog_of(open_source(path))
+
+
+def catalog_of(source: Source) -> Catalog:
     with file_errors(f"read {source.path}"):
         return Catalog(source, list_pieces(source, range(len(source.names))))

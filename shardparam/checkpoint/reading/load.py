@@ -18,6 +18,7 @@ from shardparam.checkpoint.format.manifest import layout_record
 from shardparam.checkpoint.format.names import STATE_PREFIX, layerwise_copy, split_state_name
 from shardparam.checkpoint.reading import pieces
 from shardparam.checkpoint.reading.catalog import Catalog, Tensor
+from shardparam.checkpoint.reading.converted import Converted
 from shardparam.checkpoint.reading.matching import Matcher
 from shardparam.checkpoint.reading.reads import Read, check_blocks, check_reads, divide_blocks, run_reads
 from shardparam.checkpoint.reading.source import ATTEMPTS, Source, open_source
@@ -27,7 +28,7 @@ from shardparam.parameters.members import Members
 from shardparam.parameters.parameter_tuple import ParameterTuple, as_tuple
 from shardparam.parameters.variable import Variable
 from shardparam.slices.interim import Use, torn_by
-from shardparam.slices.link import note_written
+from shardparam.slices.link import by_link, note_written
 
 _FRESH_STARTS = 6  # after a save has replaced the files
 _MOST_NAMES_SHOWN = 20
@@ -125,11 +126,13 @@ class _Plan:
     """
 
     def __init__(self, contents: Contents, catalog: Catalog, strict: bool, mapping: dict[str, str] | None) -> None:
-        self._contents, self._catalog, self._matcher = contents, catalog, Matcher(catalog, mapping)
+        self._contents, self._catalog = contents, catalog
+        self._matcher = Matcher(catalog, mapping, contents.members.links)
         self._missing: list[str] = []  # keys
         self._fresh: dict[Variable, np.ndarray] = {}  # for lazy variables, which stay lazy if anything fails
         self._to_fresh: list[Read] = []  # into memory that nobody sees yet
         self._in_place: list[Read] = []
+        self._converted: dict[Variable, Converted] = {}
         self._masters: dict[Variable, tuple[np.ndarray, np.dtype]] = {}  # with the dtype of the weights beside them
         self._weights: dict[str, Tensor] = {}  # the stored float tensors, by the parameters' keys
         self._asked = {self._matcher.stored_name(key) for key in contents.members.by_key}
@@ -137,22 +140,40 @@ class _Plan:
             self._add_parameter(key, v)
         for key, v in contents.state.items():
             self._add_state(key, v)
-        required = [key for key in self._missing if key not in contents.optional]
+        required = [key for key in self._missing if key not in contents.optional and not self._may_lack(key)]
         lacking = [self._matcher.stored_name(key, key in contents.state) for key in required]
         if strict and lacking:
             raise _lacking_error(catalog, lacking)
         if strict:
             self._matcher.check_architecture(contents.members)
+        missing = set(self._missing)
+        for link, its in by_link(v.slice for key, v in contents.members.by_key.items() if key not in missing).items():
+            link.check_load(its)
         self.warning = f"{catalog.path} lacks {_quoted(lacking)}, which are initialized instead" if lacking else None
         self.extra = catalog.manifest.decoded_extra() if catalog.manifest else None
         self._digest = catalog.source.values_digest()
 
+    def _may_lack(self, key: str) -> bool:
+        link = self._contents.variables[key].slice.link
+        return bool(link and self._catalog.manifest is None and link.names.may_lack(key))
+
     def _add_parameter(self, key: str, v: Variable) -> None:
         stored = self._matcher.stored_name(key)
         tensor = self._layerwise_copy(stored, v) or self._matcher.find_parameter(key, v.slice)
+        if isinstance(tensor, Converted):
+            self._add_converted(stored, v, tensor)
+            return
         self._add(key, stored, v, tensor)
         if tensor and is_float(tensor.dtype):
             self._weights[key] = tensor
+
+    def _add_converted(self, stored: str, v: Variable, tensor: Converted) -> None:
+        _check_fits(self._catalog, stored, tensor, v.shape, v.dtype)
+        for source in tensor.sources:
+            self._matcher.note_used(self._catalog.quantization.companions(source.name))
+        self._converted[v] = tensor
+        if not v.is_init:
+            self._fresh[v] = allocation.zeros(v.slice_shape, v.dtype)
 
     def _add_state(self, key: str, v: Variable) -> None:
         (slot, owners_key), stored = split_state_name(key), self._matcher.stored_name(key, is_state=True)
@@ -220,13 +241,24 @@ class _Plan:
                 check_blocks(blocks)
                 check_reads(doubtful, begin)
                 run_reads(self._to_fresh, begin)
+                for v, tensor in self._converted.items():
+                    if v in self._fresh:
+                        tensor.read_into(self._fresh[v], v.slices)
+                    elif tensor.can_fail(v.dtype):
+                        tensor.read(v.slices, v.dtype)
+
+            def overwrite() -> None:
+                run_reads(self._in_place, begin)
+                for v, tensor in self._converted.items():
+                    if v not in self._fresh:
+                        tensor.read_into(v.slice.values("load"), v.slices)
 
             leased = [file for file in files if file.held.is_leased()]
             contents.together("checking", check)
             for file in leased:
                 file.trust()
             try:
-                contents.together("reading", lambda: run_reads(self._in_place, begin))
+                contents.together("reading", overwrite)
             except BaseException as error:
                 for key, v in contents.variables.items():
                     if v.is_init and key not in self._missing:
@@ -252,7 +284,7 @@ class _Plan:
             stored.after_load(missing)
 
 
-def _check_fits(catalog: Catalog, name: str, tensor: Tensor, shape: Shape, dtype: np.dtype) -> None:
+def _check_fits(catalog: Catalog, name: str, tensor: Tensor | Converted, shape: Shape, dtype: np.dtype) -> None:
     if tensor.shape != shape:
         hint = "; for a transposed weight use open_checkpoint(path)[name].T" if tensor.shape[::-1] == shape else ""
         raise CheckpointError(f"{name!r} has the shape {shape}, but {catalog.path} holds {tensor.shape}{hint}")

@@ -30,11 +30,14 @@ class Source:
         index: the file of each tensor, if a Hugging Face index says so.
     """
 
-    def __init__(self, path: str, is_lazy: bool) -> None:
+    def __init__(self, path: str, is_lazy: bool, chosen: tuple[list[str], hf_folder.Index] | None = None) -> None:
+        """`chosen` are the names of the folder's files that count, and their index."""
         self.path, self.folder = path, path
         self.manifest: manifest.Manifest | None = None
         self.index: hf_folder.Index = {}
-        if not os.path.isdir(path):
+        if chosen:
+            self.names, self.index = chosen
+        elif not os.path.isdir(path):
             self.folder, name = os.path.split(path)
             self.names, self.index = hf_folder.indexed_files(path) if name.endswith(".json") else ([name], {})
         elif MANIFEST in (found := os.listdir(path)):

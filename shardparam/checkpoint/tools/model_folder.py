@@ -5,8 +5,10 @@ import os
 from collections import Counter
 from typing import NamedTuple
 
+from shardparam.base.dtypes import float32
 from shardparam.base.errors import CheckpointError
 from shardparam.base.text import first_few
+from shardparam.checkpoint.format.safetensors_file import Entry
 from shardparam.checkpoint.reading.catalog import Catalog, open_catalog
 from shardparam.checkpoint.tools.outputs import LowRankTerm, Output, with_names
 from shardparam.hf import adapters, config, folder, trial_load
@@ -24,6 +26,21 @@ class Configuration(NamedTuple):
     config: Config
     other_files: list[str]
     is_checked: bool  # whether the weights are known to be all that the model needs
+
+
+def with_wide_weights(outputs: list[Output], dtype: str, path: str) -> list[Output]:
+    """Undoes the cast to a narrow dtype for the weights that the model at `path` keeps in float32, such as routers."""
+    if not os.path.exists(os.path.join(path, folder.CONFIG)):
+        return outputs
+    shapes = {output.name: output.entry.shape for output in outputs if not output.is_state}
+    trial = next(trial_load.trials(path, shapes), None)
+    kept = trial.in_float32.get(dtype, ()) if trial else ()
+    return [
+        output._replace(entry=Entry.of(output.name, float32, output.entry.shape))
+        if output.name in kept and output.entry.dtype_name == dtype != output.source.dtype_name
+        else output
+        for output in outputs
+    ]
 
 
 class OriginalModel:
@@ -81,7 +98,7 @@ class OriginalModel:
         is_original &= config.quantization_of(new) == config.quantization_of(self._config)
         if config.quantization_of(new):  # bytes hold several numbers each, so their shapes are not the model's
             is_packed |= any(output.entry.dtype_name == "uint8" for output in weights if output.name in shapes)
-        fitted = None if is_packed else self._fitted(new, shapes, is_original)
+        fitted = None if is_packed else self._fitted(new, shapes, is_original, is_native=bool(catalog.manifest))
         if fitted is None:
             self._check_without_transformers(shapes, is_packed)
         others = [os.path.join(self._path, name) for name in self._files if name != folder.CONFIG]
@@ -104,10 +121,16 @@ class OriginalModel:
                 sizes[output.entry.dtype_name] += output.entry.nbytes
         return config.unquantized(self._config, max(sizes, key=sizes.__getitem__, default=None))
 
-    def _fitted(self, new: Config, shapes: dict[str, Shape], is_original: bool) -> Config | None:
+    def _fitted(self, new: Config, shapes: dict[str, Shape], is_original: bool, is_native: bool) -> Config | None:
         """The configuration, naming the class that takes exactly these weights. `None` if transformers cannot say."""
         failed = []
         for trial in trial_load.trials(self._path, shapes):
+            if is_native and trial.reinterpreted:
+                raise CheckpointError(
+                    f"from_pretrained would rename or convert {trial.reinterpreted[0]!r}, which {trial.architecture} "
+                    "keeps in another form than its files do; load the checkpoint into the model, and export that "
+                    "with sp.hf.save_pretrained"
+                )
             if is_original and not trial.misshapen:  # such as BERT's, which has the weights of two heads
                 return new
             if trial.faults:

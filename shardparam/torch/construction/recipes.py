@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 
 from shardparam.base import allocation
 from shardparam.base.dtypes import as_array
@@ -115,6 +116,11 @@ class Spool:
 def _bytes_of(tensor: Any) -> memoryview:
     """Without `numpy()`, after which PyTorch would never resize the storage again."""
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+def digest_of(tensor: Any) -> int:
+    """A hash of a contiguous tensor's bytes."""
+    return xxhash.xxh3_64_intdigest(_bytes_of(tensor))
 
 
 class Spooled(FromArray):

@@ -12,23 +12,23 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from shardparam.base import ambient, versions
+from shardparam.hf.pretrained import opening_with
 from shardparam.init.distributions import Law
 from shardparam.init.initializer import Initializer
 from shardparam.init.streams import mix
 from shardparam.torch.arrays import tensors_in
-from shardparam.torch.construction.recipes import Edit, Recorded
+from shardparam.torch.construction.lazy_weight import guard_lazy_weight
+from shardparam.torch.construction.origins import note_flow
+from shardparam.torch.construction.pretrained import PretrainedModels
+from shardparam.torch.construction.recipes import Edit, Recorded, Spool
 from shardparam.torch.construction.storage import (
     LazyStorage,
     Tracker,
     has_cpu_storage,
     is_plain_and_dense,
     lazy_storage_of,
-    lazy_tensor,
 )
-from shardparam.torch.guards import Guard
-from shardparam.torch.uses import is_blind, name_of
-
-NO_VALUES = "before it has values; pass the module to sp.from_torch, and then call init_data() or sp.load on the result"
+from shardparam.torch.uses import Watched, is_blind, name_of
 
 # PyTorch's functions, by what they do. Operators are named without their underscores.
 _FACTORIES: dict[str, Law | float] = {
@@ -214,7 +214,10 @@ class _Recorder(TorchFunctionMode):
             with self:
                 return torch.overrides.redispatch_function(function, types, args, kwargs)
         call = _Call(name.strip("_") if name.startswith("__") else name, function, args, kwargs)
-        if is_blind(function) or call.makes_a_view():
+        if is_blind(function):
+            return call.run()
+        if call.makes_a_view():
+            note_flow(args[:1], args[:1])  # the view does not tell which weight it is of
             return call.run()
         for record in (self._record_factory, self._record_assignment, self._record_edit, self._record_copy):
             if (result := record(call)) is not _NOT_RECORDED:
@@ -264,14 +267,19 @@ class _Recorder(TorchFunctionMode):
             if not _can_be_lazy(converted, converted.device):
                 return _NOT_RECORDED
             if converted.dtype == dtype:
-                return self._tracker.create(storage.shape, dtype, storage.recipe)
+                return self._copy(call, dtype, storage.recipe)
             dtype = converted.dtype
             edit: Edit | None = Edit("to", dtype)
         else:
             edit = call.arithmetic(is_in_place=False)
         if edit is None or not isinstance(storage.recipe, Recorded):
             return _NOT_RECORDED
-        return self._tracker.create(storage.shape, dtype, storage.recipe.then(edit))
+        return self._copy(call, dtype, storage.recipe.then(edit))
+
+    def _copy(self, call: _Call, dtype: Any, recipe: Initializer) -> Any:
+        copy = self._tracker.create(tuple(call.args[0].shape), dtype, recipe)
+        note_flow(call.args[:1], [copy])
+        return copy
 
     def _compute(self, call: _Call) -> Any:
         """Run a call on real values."""
@@ -279,6 +287,7 @@ class _Recorder(TorchFunctionMode):
         read = list(tensors_in((read_args, call.kwargs)))
         self._tracker.materialize(_lazy_storages_of(read))
         result = call.run()
+        note_flow(read, read[:1] if call.name == "setitem" else tensors_in(result))
         is_in_a_graph = torch.is_grad_enabled() and any(t.requires_grad and not t.is_leaf for t in tensors_in(result))
         if call.name in _HAND_OUT_MEMORY or is_in_a_graph:
             for storage in _lazy_storages_of(read):  # its memory is now in use where we cannot see
@@ -291,35 +300,22 @@ class _Recorder(TorchFunctionMode):
 
 
 def _lazy_storages_of(tensors: list[Any]) -> list[LazyStorage]:
-    """Each one once."""
-    return list(dict.fromkeys(filter(None, map(lazy_storage_of, tensors))))
+    """Each one once. The weights of an earlier block are left to their guards."""
+    return list(dict.fromkeys(filter(None, (lazy_storage_of(t) for t in tensors if not isinstance(t, Watched)))))
 
 
-def _guard_lazy_weight(weight: Any) -> None:
-    guard = Guard.of(weight)
-    guard.allow_copies(_copy_lazy_weight)
-    guard.block(weight, "lazy", NO_VALUES)
-
-
-def _copy_lazy_weight(weight: Any) -> Any:
-    storage = lazy_storage_of(weight)
-    assert storage and storage.recipe
-    copy = torch.nn.Parameter(lazy_tensor(storage.shape, storage.dtype, storage.recipe), weight.requires_grad)
-    _guard_lazy_weight(copy)
-    return copy
-
-
-def _finish(tracker: Tracker) -> None:
+def _finish(tracker: Tracker, spool: Spool, pretrained: list[Any]) -> None:
     """Guard the weights, and materialize whatever else is still wanted, such as buffers."""
     views: dict[LazyStorage, list[Any]] = {storage: [] for storage in tracker.storages()}
     for found in gc.get_objects():  # a copied module's parameters pass through no hook
         if issubclass(type(found), torch.Tensor) and (storage := lazy_storage_of(found)) in views:
             views[storage].append(found)
+    made_on_use = set(map(id, pretrained))
     for storage, tensors in views.items():
         # An alias such as `weight.detach()` needs the values where they are.
         if len(tensors) == 1 and isinstance(tensors[0], torch.nn.Parameter) and storage.is_covered_by(tensors[0]):
             tracker.spool(storage)
-            _guard_lazy_weight(tensors[0])
+            guard_lazy_weight(tensors[0], spool if id(tensors[0]) in made_on_use else None)
         else:
             tracker.make_ordinary(storage)
 
@@ -330,12 +326,14 @@ def lazy() -> Iterator[None]:
 
     The values have the distributions that the constructor asks for, and the same bits under every layout. They follow
     `torch.manual_seed` and `sp.set_seed`. What cannot be made by the slice is made whole, one tensor at a time, and
-    waits in a temporary file.
+    waits in a temporary file. The weights of transformers' `from_pretrained` stay in their files.
     """
     versions.require("torch", "2.13", "sp.torch.lazy()")  # for `redispatch_function`
-    tracker = Tracker()
+    spool = Spool()
+    tracker = Tracker(spool)
+    models = PretrainedModels(tracker)
     try:
-        with _Recorder(tracker):
+        with opening_with(models), _Recorder(tracker):
             yield
     finally:
-        _finish(tracker)
+        _finish(tracker, spool, models.weights())

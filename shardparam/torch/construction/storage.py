@@ -10,7 +10,7 @@ from shardparam.base import pages
 from shardparam.init.initializer import Initializer, Site
 from shardparam.layout.boxes import Shape, chunks, whole
 from shardparam.torch.arrays import numpy_dtype, storage_of_nans, tensor_over, to_torch
-from shardparam.torch.construction.recipes import Recorded, Spool, Spooled
+from shardparam.torch.construction.recipes import Recorded, Spool, Spooled, digest_of
 from shardparam.torch.internals import ignoring_subclasses, swap_memory
 
 _RESIDENT_BYTES = 16 << 20  # beyond this, the tensors that were materialized longest ago go to the spool
@@ -25,6 +25,7 @@ class LazyStorage:
         self.dtype = tensor.dtype
         self.nbytes: int = tensor.nbytes
         self._recipe = recipe
+        self._before: tuple[Initializer, int] | None = None  # the recipe that it was read from, and a hash of that
         self._storage = weakref.ref(tensor.untyped_storage())
 
     @property
@@ -53,24 +54,32 @@ class LazyStorage:
             swap_memory(storage, storage_of_nans(self.nbytes))
         self._recipe = recipe
 
+    def made(self) -> Any:
+        """A new tensor with the recipe's values."""
+        assert self._recipe
+        tensor = tensor_over(torch.UntypedStorage(self.nbytes, device="cpu"), self.dtype, self.shape)
+        site = Site(self.shape, numpy_dtype(self.dtype, "a lazy tensor"))
+        boxes = chunks(self.shape, _CHUNK_ELEMENTS) if isinstance(self._recipe, Recorded) else [whole(self.shape)]
+        for box in boxes:
+            tensor[(*box, ...)].copy_(to_torch(self._recipe.make(site, box)))
+        return tensor
+
     def materialize(self) -> None:
         """Give it memory, and put the recipe's values there."""
         recipe, storage = self._recipe, self._storage()
         if recipe is None or storage is None:
             return
-        memory = torch.UntypedStorage(self.nbytes, device="cpu")
-        tensor = tensor_over(memory, self.dtype, self.shape)
-        site = Site(self.shape, numpy_dtype(self.dtype, "a lazy tensor"))
-        boxes = chunks(self.shape, _CHUNK_ELEMENTS) if isinstance(recipe, Recorded) else [whole(self.shape)]
-        for box in boxes:
-            tensor[(*box, ...)].copy_(to_torch(recipe.make(site, box)))
-        swap_memory(storage, memory)
+        tensor = self.made()
+        self._before = None if isinstance(recipe, Recorded) else (recipe, digest_of(tensor))
+        swap_memory(storage, tensor.untyped_storage())
         self._recipe = None
 
     def move_to(self, spool: Spool) -> None:
-        """If the values are in memory, they wait in the spool from now on."""
+        """If the values are in memory, they wait in the spool from now on, or in the file that still has them."""
         if self._recipe is None and (storage := self._storage()) is not None:
-            self.set_recipe(Spooled(spool, tensor_over(storage, self.dtype, self.shape)))
+            tensor = tensor_over(storage, self.dtype, self.shape)
+            recipe, digest = self._before or (None, None)
+            self.set_recipe(recipe if recipe and digest == digest_of(tensor) else Spooled(spool, tensor))
 
     def make_ordinary(self) -> None:
         """Materialize it for good, and stop following it."""
@@ -115,10 +124,10 @@ def lazy_tensor(shape: Shape, dtype: Any, recipe: Initializer) -> Any:
 class Tracker:
     """Holds the lazy storages of one `lazy()` block, and keeps all but a few of them out of memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, spool: Spool) -> None:
         self._storages: weakref.WeakSet[LazyStorage] = weakref.WeakSet()
         self._resident: weakref.WeakKeyDictionary[LazyStorage, None] = weakref.WeakKeyDictionary()  # oldest first
-        self._spool = Spool()
+        self._spool = spool
 
     def storages(self) -> list[LazyStorage]:
         return list(self._storages)

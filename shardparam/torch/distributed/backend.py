@@ -91,6 +91,7 @@ def _set_variables(ranks: Communicator) -> None:
         "WORLD_SIZE": ranks.size,
         "LOCAL_RANK": neighbours.index(ranks.rank),
         "LOCAL_WORLD_SIZE": len(neighbours),
+        "ACCELERATE_USE_CPU": "true",  # without which accelerate takes each rank for a job of its own
     }
     for name, value in variables.items():
         if here.sealed:  # a multi-rank test leaves nothing to the next

@@ -45,6 +45,12 @@ def choose_units(root: Any, units: Any) -> list[Any]:
     return list(dict.fromkeys(chosen))
 
 
+def around_units(root: Any, units: list[Any]) -> list[Any]:
+    """The modules with a forward that hold any of the units."""
+    chosen = set(units)
+    return [m for m in root.modules() if _can_run(m) and any(inner in chosen for inner in list(m.modules())[1:])]
+
+
 def owners_of_weights(root: Any, units: list[Any]) -> dict[int, Any]:
     """By a weight's `id`, the innermost unit that holds it; or the root, also for one that several units hold."""
     owners: dict[int, Any] = {}

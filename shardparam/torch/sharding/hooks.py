@@ -1,10 +1,11 @@
 """ZeRO-3 through hooks: when each unit is made whole, and when its gradients leave.
 
-Ranks must do both in the same order, even if some weights get no gradient on some of them. So nothing here waits for
-a unit's gradients. Autograd runs later nodes first: when it reaches a result of one call, it has finished every call
-that began after that one ended.
+Ranks that run the same units do both in the same order, even if some weights get no gradient on some of them, since
+nothing here waits for a unit's gradients. Autograd runs later nodes first: when it reaches a result of one call, it has
+finished every call that began after that one ended.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -28,6 +29,8 @@ from shardparam.torch.internals import (
     wrap_calls,
 )
 from shardparam.torch.module_link import ModuleLink
+from shardparam.torch.sharding.division import around_units
+from shardparam.torch.sharding.turns import Turns
 from shardparam.torch.sharding.unit import Unit
 
 
@@ -58,8 +61,8 @@ class _Call:
 class _Backward:
     """One run of autograd's engine. A reentrant activation checkpoint starts another inside it."""
 
-    def __init__(self, number: int) -> None:
-        self.number = number
+    def __init__(self, number: int, is_outermost: bool) -> None:
+        self.number, self.is_outermost = number, is_outermost
         self.late: set[Unit] = set()  # those that have got a gradient outside their turn
 
 
@@ -97,20 +100,47 @@ def _call_weakly(method: Any, unit: Any, _: Any) -> None:
 class Sharding:
     """Opens and closes a module's units around their calls, in forward and in backward."""
 
-    def __init__(self, link: ModuleLink, units: dict[Any, Unit], by_slice: dict[Slice, Unit], regather: bool) -> None:
-        self._link, self._by_slice, self._regather = link, by_slice, regather
+    def __init__(
+        self, link: ModuleLink, units: dict[Any, Unit], by_slice: dict[Slice, Unit], turns: Turns, regather: bool
+    ) -> None:
+        self._link, self._by_slice, self._turns, self._regather = link, by_slice, turns, regather
         self._units, self._root, self._ticks = list(units.values()), units.get(link.module), itertools.count()
         self._backwards: dict[int, _Backward] = {}  # those that are running, by number
         self._begun: list[_Call] = []  # the calls whose backward is under way
         self._held: set[Unit] = set()  # for second derivatives
         for module, unit in units.items():
             wrap_calls(module, functools.partial(self._run, unit))
+        for module in around_units(link.module, list(units)):
+            wrap_calls(module, functools.partial(self._run_around, f"the forward of {type(module).__name__}"))
         for slice, unit in by_slice.items():
             # The garbage collector cannot follow what a tensor's hooks hold, so it would keep the module for good.
             hook = functools.partial(_call_weakly, weakref.WeakMethod(self._on_gradient), weakref.ref(unit))
             hook_gradient(link.ties[slice].tensor, hook)
 
     # Forward
+
+    @outside_graphs
+    def _run_around(self, what: str, run_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a module that holds units, of which the ranks may skip different ones."""
+        if self._link.is_whole or is_in_backward():
+            return run_module(*args, **kwargs)
+        with self._turns.scope(what):
+            return self._watch_for_backward(run_module(*args, **kwargs))
+
+    def scope(self, what: str) -> contextlib.AbstractContextManager[None]:
+        """Inside it the ranks may make different calls of the module, and even different numbers of them."""
+        return contextlib.nullcontext() if self._link.is_whole else self._turns.scope(what)
+
+    @never_compiled
+    def _watch_for_backward(self, output: Any) -> Any:
+        """So that the outermost backward is known before any that a reentrant checkpoint starts inside it."""
+        for node in _nodes(tensors_in(output)) if torch.is_grad_enabled() else ():
+            node.register_prehook(self._note_backward)
+        return output
+
+    @never_compiled
+    def _note_backward(self, _: Any) -> None:
+        self._this_backward()
 
     @outside_graphs
     def _run(self, unit: Unit, run_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -183,7 +213,7 @@ class Sharding:
 
     def _this_backward(self) -> _Backward:
         if (number := backward_number()) not in self._backwards:
-            backward = self._backwards[number] = _Backward(number)
+            backward = self._backwards[number] = _Backward(number, not (self._backwards or self._turns.is_in_scope))
             ending = functools.partial(self._end_backward, backward)
             at_end_of_backward(ending)
             # The engine lets go of its callbacks when the run is over, and has not called them if that has raised.
@@ -198,6 +228,8 @@ class Sharding:
             if unit in backward.late and unit.has_gradients():
                 unit.reduce_scatter()
         backward.late.clear()
+        if backward.is_outermost:
+            self._turns.end("the backward")
 
     @never_compiled
     def _clean_up(self, backward: _Backward) -> None:

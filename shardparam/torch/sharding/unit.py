@@ -1,5 +1,6 @@
 """`Unit`: some sharded weights, which are made whole together and whose gradients leave together."""
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from shardparam.torch.gradients.mean import as_value
 from shardparam.torch.guards import Guard, gradient_of, own_grad, set_own_grad
 from shardparam.torch.internals import ignoring_subclasses, set_versions, share_memory, version_of
 from shardparam.torch.sharding.memory import MemoryPool
+from shardparam.torch.sharding.turns import Moment, Turns
 
 _ALIGNMENT = 64
 _UNWEIGHTED = Alike("a sharded module's gradients have left during backward,")
@@ -64,13 +66,16 @@ class Unit:
     Between fetches the storage has no memory, and their versions are raised, so that autograd objects.
     """
 
-    def __init__(self, name: str, axis: str, weights: dict[Parameter, Any], pool: MemoryPool) -> None:
+    def __init__(self, name: str, axis: str, weights: dict[Parameter, Any], pool: MemoryPool, turns: Turns) -> None:
         self.name, self._tensors = name, list(weights.values())
         slices, gradients = [p.slice for p in weights], [p.gradient for p in weights]
-        self._world = world = slices[0].world
+        world = slices[0].world
         details = Details.of(f"{slice.name!r} {slice.declaration}" for slice in slices)
         self._plan = Gathering(world, slices, gradients, axis, details)
         self._fetcher = _FetcherInPlace(self._plan, pool)
+        self._in_forward_turn = turns.offer(Moment.FORWARD, self._help_fetch)
+        self._in_scatter_turn = turns.offer(Moment.BACKWARD, self._help_reduce_scatter)
+        self._in_backward_turn = turns.offer(Moment.BACKWARD, self._help_fetch)
         self._siblings = gradient_of(self._tensors[0]).siblings
         self._guards = [Guard.of(tensor) for tensor in self._tensors]
         self._reason = (
@@ -81,7 +86,7 @@ class Unit:
             wholes = self._fetcher.tensors([tensor.dtype for tensor in self._tensors])
             for tensor, whole, guard, inside in zip(self._tensors, wholes, self._guards, self._plan.split.values()):
                 tensor.data = whole
-                guard.split.place_in(self, inside.placement.grid.axes_named((axis,))[0])
+                guard.split.place_in(self, inside.placement.grid.axes_named((axis,))[0], turns)
         self._forwards: dict[object, Callable[[list[Any]], None]] = {}  # by call, what learns of the weights' uses
         self._backwards: set[object] = set()
         self._holds: weakref.WeakSet[_Hold] = weakref.WeakSet()
@@ -126,7 +131,7 @@ class Unit:
         """Collective along the axis, unless the unit is open. What it has kept will do if that `is_kept_good`."""
         was_open, self._forwards[call] = self.is_open, on_results
         if not was_open:
-            self._fetch(f"the forward of {self.name}", is_kept_good)
+            self._fetch_in(self._in_forward_turn, f"the forward of {self.name}", is_kept_good)
         for tensor, guard in zip(self._tensors, self._guards):
             guard.open(tensor)
 
@@ -135,13 +140,22 @@ class Unit:
         was_open = self.is_open
         self._backwards.add(call)
         if not was_open:
-            self._fetch(f"the backward of {self.name}", is_kept_good=True)
+            self._fetch_in(self._in_backward_turn, f"the backward of {self.name}", is_kept_good=True)
 
-    def _fetch(self, call: str, is_kept_good: bool) -> None:
+    def _fetch_in(self, turn: Callable[..., object], call: str, is_kept_good: bool) -> None:
         for guard in self._guards:
             guard.check(call)
-        with self._world.operation:
-            self._fetcher.fetch(self._plan.group, call, keep=is_kept_good)
+        turn(call, functools.partial(self._fetch, call, is_kept_good))
+
+    def _help_fetch(self, call: str) -> None:
+        """Gives this rank's slices to those that run the unit."""
+        was_fetched = self._is_fetched
+        self._fetch(call, is_kept_good=was_fetched)
+        if not was_fetched:
+            self._drop()
+
+    def _fetch(self, call: str, is_kept_good: bool) -> None:
+        self._fetcher.fetch(self._plan.group, call, keep=is_kept_good)
         self._fetcher.memory.attach()
         self._is_fetched = True
         if self._versions:
@@ -183,8 +197,10 @@ class Unit:
 
     def release(self) -> None:
         """Gives the memory back, unless it is in use."""
-        if self.is_open or self._holds:
-            return
+        if not (self.is_open or self._holds):
+            self._drop()
+
+    def _drop(self) -> None:
         self._fetcher.drop()
         if self._is_fetched:
             self._is_fetched = False
@@ -209,14 +225,20 @@ class Unit:
 
     def reduce_scatter(self) -> None:
         """Collective along the axis: averages what PyTorch has made, and gives each rank its slices of that."""
-        loop, siblings = self._plan.running_loop(), self._siblings
         grads = list(map(own_grad, self._tensors))
         made = [
             None if grad is None else as_value(slice, grad) for slice, grad in zip(self._plan.split.values(), grads)
         ]
         self.drop_gradients()
+        call = f"the end of the backward of {self.name}"
+        self._in_scatter_turn(call, functools.partial(self._reduce_scatter, made, call))
+
+    def _help_reduce_scatter(self, call: str) -> None:
+        """Takes this rank's slices of the other ranks' gradients."""
+        self._reduce_scatter([None] * len(self._tensors), call)
+
+    def _reduce_scatter(self, made: list[Any], call: str) -> None:
+        loop, siblings = self._plan.running_loop(), self._siblings
         assumed = siblings.assumed if loop else siblings.assumed | {_UNWEIGHTED}
-        with self._world.operation:
-            call = f"the end of the backward of {self.name}"
-            self._plan.reduce_scatter(made, call, loop.pass_weight if loop else None, assumed, are_ours=True)
+        self._plan.reduce_scatter(made, call, loop.pass_weight if loop else None, assumed, are_ours=True)
         siblings.note_backward()

@@ -15,6 +15,7 @@ COMBINATIONS = [
     "offsets_on_some_replicas all_reduce_grads backward",
     "optimizer_with_a_memory offsets_on_some_replicas",
     "offsets_on_some_replicas train_only_the_offsets",
+    "offsets_on_some_replicas freeze_and_thaw train_only_the_offsets",
     "one_rank_reads_before_a_clip backward",
     "checkpointing loss_from_a_hook_alone",
     "checkpointing gradient_penalty",

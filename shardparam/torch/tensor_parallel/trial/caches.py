@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
+from shardparam.torch.copies import Copier, tensors_held_by
 from shardparam.torch.internals import tree_map
-from shardparam.torch.tensor_parallel.trial.copies import Copier, tensors_held_by
 from shardparam.torch.uses import is_blind
 
 

@@ -11,17 +11,17 @@ import torch
 from shardparam.hf.parallelism import is_cache
 from shardparam.torch.arrays import tensors_in
 from shardparam.torch.collectives import listener
+from shardparam.torch.copies import (
+    Copier,
+    restoring_generators,
+    restoring_outer_values,
+)
 from shardparam.torch.guards import find_guard
 from shardparam.torch.tensor_parallel.axis import Forward
 from shardparam.torch.tensor_parallel.layers import SplitLayer, drop_out_piece, is_plain_dropout
 from shardparam.torch.tensor_parallel.styles import Style
 from shardparam.torch.tensor_parallel.trial.caches import CacheCut, Caches
 from shardparam.torch.tensor_parallel.trial.circumstances import users_hooks
-from shardparam.torch.tensor_parallel.trial.copies import (
-    Copier,
-    restoring_generators,
-    restoring_outer_values,
-)
 from shardparam.torch.tensor_parallel.trial.origins import SPLIT, WHOLE, Origins, Unfit
 
 

@@ -1,4 +1,4 @@
-"""Keeping a trial from leaving a trace: it works on copies, and puts back what it could not copy."""
+"""Copies of modules for a trial or an export, which must leave no trace, and putting back what cannot be copied."""
 
 import contextlib
 import copy

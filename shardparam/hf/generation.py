@@ -1,0 +1,23 @@
+"""`generate` on a sharded model, whose ranks may end at different tokens."""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+Scope = Callable[[], AbstractContextManager[Any]]
+
+
+def wrap_generate(root: Any, scope: Scope) -> None:
+    """Has each of transformers' models inside a module run its `generate` within a scope."""
+    if generation := sys.modules.get("transformers.generation.utils"):
+        for model in root.modules():
+            if isinstance(model, generation.GenerationMixin):
+                model.generate = functools.wraps(model.generate)(functools.partial(_run, model.generate, scope))
+
+
+def _run(generate: Callable[..., Any], scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
+    kwargs.pop("synced_gpus", None)  # a rank that has ended helps the others at the scope's end, and computes nothing
+    with scope():
+        return generate(*args, **kwargs)

@@ -295,6 +295,24 @@ def test_only_the_ranks_along_the_axis_take_part():
     sp.world().barrier()
 
 
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(x, weight)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(context, gradient):
+        x, weight = context.saved_tensors
+        return gradient @ weight, gradient.T @ x
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("split", ["sharded", "tensor-parallel"])
+def test_a_custom_function_takes_a_split_weight(split):
+    Pair(split).train(lambda model, x: Product.apply(model(x), model.blocks[0].up.weight).sin().mean())
+
+
 def interrupt(*_):
     raise KeyboardInterrupt
 

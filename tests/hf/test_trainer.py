@@ -25,9 +25,11 @@ def train(ranks, folder, runs):
 
 def assert_same_run(found, expected):
     ours, theirs = (json.loads((folder / "results.json").read_text()) for folder in (found, expected))
+    # TRL's own `eval_loss` is a mean of the ranks' means.
+    compared = {"loss", "grad_norm", "learning_rate", "mean_token_accuracy" if "sft" in found.name else "eval_loss"}
     assert len(ours["history"]) == len(theirs["history"])
     for entry, other in zip(ours["history"][:-1], theirs["history"]):
-        for key in other.keys() & {"loss", "grad_norm", "learning_rate", "eval_loss", "mean_token_accuracy"}:
+        for key in other.keys() & compared:
             assert entry[key] == pytest.approx(other[key], rel=1e-4), (found.name, key, other["step"])
     assert ours["history"][-1]["total_flos"] == theirs["history"][-1]["total_flos"]
     close(np.array(ours.get("predictions", 0)), np.array(theirs.get("predictions", 0)), 1e-4)

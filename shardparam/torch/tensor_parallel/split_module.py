@@ -5,6 +5,7 @@ from typing import Any
 from shardparam.base.text import table
 from shardparam.torch.tensor_parallel.axis import Axis, Forward
 from shardparam.torch.tensor_parallel.block import Block
+from shardparam.torch.tensor_parallel.custom_functions import watch_custom_functions
 from shardparam.torch.tensor_parallel.layers import Column, Row, SplitDropout, SplitLayer, Table, is_plain_dropout
 from shardparam.torch.tensor_parallel.plan import Plan
 from shardparam.torch.tensor_parallel.recognition import can_run
@@ -48,6 +49,7 @@ class SplitModule:
             if can_run(module):
                 Forward(module, axis)
         self._prepare_loras(plan)
+        watch_custom_functions()
 
     def _prepare_loras(self, plan: Plan) -> None:
         """LoRA drops out a column's input, which all ranks need alike, and a row's, of which each needs a piece."""

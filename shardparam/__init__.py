@@ -95,16 +95,20 @@ def from_torch(
     regather: bool = True,
     tensor_parallel: str | None = None,
     plan: dict[str, str] | None = None,
+    pipeline: str | None = None,
+    stages: list[str] | None = None,
+    experts: str | None = None,
     sync_buffers: bool = True,
 ) -> ParameterTuple:
     """A CPU module's `state_dict` as parameters, under the same names. A tied weight is one member.
 
-    By default they lie in the module's own memory, and their gradients are the tensors'. With `shard` or
-    `tensor_parallel` the call is collective over the world, and the module is changed to use its slices.
+    It is collective over the world. By default the parameters lie in the module's own memory, and their gradients are
+    the tensors'. Under any split, the module is changed to use its slices.
 
     Args:
         module: a `torch.nn.Module`, which may have been built inside `sp.torch.lazy()`.
-        mesh: the mesh whose axes the next arguments name. By default, one axis over the world.
+        mesh: the mesh whose axes the next arguments name. By default, one axis over the world. A part such
+            as `mesh.at(pp=1)` places a stage that was cut by hand.
         shard: the axis along which parameters, gradients and optimizer state are split (ZeRO-3).
         units: the modules, or classes of modules, that are each made whole while they run. By default, the members
             of the outermost `ModuleList`s and `Sequential`s.
@@ -112,10 +116,23 @@ def from_torch(
         tensor_parallel: the axis along which Linears are split, and embeddings by vocabulary.
         plan: from patterns of module names to "column", "row" or "vocabulary". By default, a Hugging Face model's
             own, and for other layers one that is derived from their shapes. No plan changes what the module computes.
+        pipeline: the axis of the stages, to which the units are dealt in order. Train with `sp.torch.backward`.
+        stages: the names of the units at which new stages begin. By default the stages are balanced by size.
+        experts: the axis along which experts are split. It may be that of `shard` or of `tensor_parallel`.
         sync_buffers: whether each step copies rank 0's persistent buffers to the other ranks.
     """
     return _import_module("shardparam.torch.model").from_torch(
-        module, mesh, shard, units, regather, tensor_parallel, plan, sync_buffers
+        module,
+        mesh,
+        shard=shard,
+        units=units,
+        regather=regather,
+        tensor_parallel=tensor_parallel,
+        plan=plan,
+        pipeline=pipeline,
+        stages=stages,
+        experts=experts,
+        sync_buffers=sync_buffers,
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-Scope = Callable[[], AbstractContextManager[Any]]
+Scope = Callable[[str], AbstractContextManager[Any]]
 
 
 def wrap_generate(root: Any, scope: Scope) -> None:
@@ -19,5 +19,5 @@ def wrap_generate(root: Any, scope: Scope) -> None:
 
 def _run(generate: Callable[..., Any], scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
     kwargs.pop("synced_gpus", None)  # a rank that has ended helps the others at the scope's end, and computes nothing
-    with scope():
+    with scope("generate"):
         return generate(*args, **kwargs)

@@ -63,6 +63,11 @@ def patterns_kept_in_float32(model: Any, dtype: Any) -> list[str]:
     return list(model._get_dtype_plan(dtype))  # noqa: SLF001
 
 
+def has_interface_of_experts(module: Any) -> bool:
+    """Whether its class lets the configuration choose among the implementations of experts."""
+    return "_is_expert_parallel" in vars(module)
+
+
 def drop_excused_keys(model: Any, loading_info: Any) -> None:
     model._adjust_missing_and_unexpected_keys(loading_info)  # noqa: SLF001
 

@@ -1,9 +1,12 @@
-"""What tensor parallelism needs to know of transformers and peft: their plans, their caches and their LoRA layers."""
+"""What splitting needs to know of transformers and peft: their plans, caches, experts and LoRA layers."""
 
 import contextlib
 import importlib
+import inspect
 import sys
 from typing import Any, NamedTuple
+
+from shardparam.hf import internals
 
 # Those that register styles. Each version of transformers has some of them.
 _STYLE_MODULES = ("integrations.tensor_parallel", "distributed.tensor_parallel", "distributed.expert_parallel")
@@ -44,6 +47,23 @@ def is_cache(value: Any) -> bool:
     """Whether this is where a model keeps its keys and values from one token to the next."""
     caches = sys.modules.get("transformers.cache_utils")
     return caches is not None and isinstance(value, caches.Cache)
+
+
+def computes_each_choice_alone(experts: Any) -> bool:
+    """Whether a module has transformers' interface for experts.
+
+    It then gives each token the sum of its chosen experts' outputs, each times a factor, and knows the experts only as
+    `num_experts` rows of its weights.
+    """
+    rows = {len(weight) for weight in experts.parameters(recurse=False)}
+    has_interface = internals.has_interface_of_experts(experts) and not list(experts.buffers(recurse=False))
+    return has_interface and rows == {getattr(experts, "num_experts", None)}
+
+
+def expert_arguments(forward: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any] | None:
+    """The tokens, the experts that each has chosen, and their factors, if a call has just these."""
+    given = tuple(inspect.signature(forward).bind(*args, **kwargs).arguments.values()) if kwargs else args
+    return given if len(given) == 3 and all(getattr(value, "ndim", 0) == 2 for value in given) else None
 
 
 def lora_parts(module: Any) -> Lora | None:

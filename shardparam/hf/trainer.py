@@ -112,7 +112,7 @@ class Trainer(transformers.Trainer):
         _check_job(self.args)
         link = self._link()
         link.follow_model()  # a subclass may have added adapters
-        if link.has_stages:
+        if link.stage:
             raise ValueError("sp.hf.Trainer cannot run stages; leave out pipeline=, or loop over sp.torch.backward")
 
     def _link(self) -> ModuleLink:
@@ -178,16 +178,16 @@ class Trainer(transformers.Trainer):
             return
         from peft import set_peft_model_state_dict
 
-        self._link().initialize()
+        self._link().initialize_if_pretrained()
         # peft asks for the `state_dict` to learn its names, which in this form fetches nothing.
-        vars(self.model)["state_dict"] = functools.partial(self.model.state_dict, keep_vars=True)
+        self.model.state_dict = functools.partial(self.model.state_dict, keep_vars=True)
         try:
             for name in adapters:
                 folder = os.path.join(resume_from_checkpoint, "" if name == "default" else name)
                 weights = safetensors.torch.load_file(os.path.join(folder, ADAPTER_SAFE_WEIGHTS_NAME))
                 set_peft_model_state_dict(self.model, weights, name)
         finally:
-            del vars(self.model)["state_dict"]
+            del self.model.state_dict
 
     def _load_best_model(self) -> None:
         self._load_from_checkpoint(self.state.best_model_checkpoint)

@@ -1,10 +1,12 @@
 """Between tensors and arrays, in the same memory."""
 
+import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 from shardparam.base import allocation
 from shardparam.base.dtypes import NAMES, as_dtype
@@ -62,3 +64,21 @@ def with_copies(value: Any, is_chosen: Callable[[Any], bool]) -> Any:
         return leaf
 
     return tree_map(replace, value) if any(map(is_chosen, tensors_in(value))) else value
+
+
+def digest_of_arguments(args: Any, kwargs: Any) -> int:
+    """Of all the tensors, arrays, numbers and strings among a call's arguments."""
+    digest, arguments = xxhash.xxh3_64(), (args, sorted(kwargs.items()))
+    for tensor in tensors_in(arguments):
+        parts = tensor.unbind() if tensor.is_nested else [tensor]
+        for part in parts:
+            values = part.detach().to_dense().resolve_conj().resolve_neg()
+            digest.update(f"{values.dtype}{values.shape}".encode())
+            flat = values.reshape(-1) if values.is_contiguous() else values.contiguous().view(-1)
+            digest.update(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
+    for leaf in tree_leaves(arguments):
+        if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+            digest.update(repr(leaf.shape).encode() + leaf.tobytes())
+        elif isinstance(leaf, numbers.Number | str) and not isinstance(leaf, bool):
+            digest.update(repr(leaf).encode())
+    return digest.intdigest()

@@ -17,6 +17,7 @@ from shardparam.torch.internals import compiled_only_inline, ignoring_subclasses
 from shardparam.torch.uses import Watched, changes_nothing, run
 
 _GUARD = "shardparam_guard"
+SLICE_ONLY = "while this rank has only a slice of it; use it inside `with sp.torch.gathered(module):`"
 
 
 class Guard:
@@ -100,12 +101,18 @@ class Guard:
 
     def check(self, use: str) -> None:
         """Returns once the weight's values are there or can be fetched, or raises."""
+        if "stage" in self.reasons:
+            raise self.refusal(use)
+        self.await_slice(use)
+
+    def await_slice(self, use: str) -> None:
+        """Returns once this rank's slice has its values, or raises."""
         if self.await_values:
             self.await_values()
         if "lazy" in self.reasons and self._initialize:
             self._initialize()
         if "lazy" in self.reasons and not self.is_made_on_use:
-            raise self.refusal(use)
+            raise RuntimeError(f"cannot use {self.name} (in {use}) {self.reasons['lazy']}")
 
     @property
     def is_made_on_use(self) -> bool:
@@ -113,7 +120,7 @@ class Guard:
         return self.copy is not None and self.split is not None
 
     def refusal(self, use: str) -> RuntimeError:
-        first = next((self.reasons[kind] for kind in ("lazy", "shard") if kind in self.reasons), None)
+        first = next((self.reasons[kind] for kind in ("stage", "lazy", "shard") if kind in self.reasons), None)
         return RuntimeError(f"cannot use {self.name} (in {use}) {first or next(iter(self.reasons.values()))}")
 
 

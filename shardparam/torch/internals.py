@@ -137,6 +137,8 @@ def leave_unscaling_to_the_scaler(optimizer: Any) -> None:
     vars(optimizer)["_step_supports_amp_scaling"] = False
 
 
+# The attributes that a module has for PyTorch's own use.
+MODULE_FIELDS = frozenset([*vars(torch.nn.Module()), "_call_impl", "_compiled_call_impl"])
 _INPUT_HOOKS = ("_forward_pre_hooks",)
 _OUTPUT_HOOKS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
 _EVERY_MODULE = vars(torch.nn.modules.module)

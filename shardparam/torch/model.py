@@ -1,33 +1,34 @@
-"""`from_torch`: a module's `state_dict` as parameters, and the layouts that `shard` and `tensor_parallel` give them."""
+"""`from_torch`: a module's `state_dict` as parameters, and the splits that change the module to use their slices."""
 
-import functools
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from shardparam.base.addresses import address
 from shardparam.base.dtypes import as_array
 from shardparam.base.errors import WrongTypeError, check_flag
-from shardparam.comm.communicator import Communicator
 from shardparam.comm.group import Details
 from shardparam.hf import generation
 from shardparam.init.initializer import FromArray
 from shardparam.init.meta import MetaTensor, initializer
-from shardparam.layout.layout import Layout
 from shardparam.parameters.parameter import Parameter
 from shardparam.parameters.parameter_tuple import ParameterTuple
 from shardparam.parameters.variable import Variable
-from shardparam.runtime.mesh import Mesh
 from shardparam.runtime.world import world
 from shardparam.slices.slice import Slice
-from shardparam.torch.arrays import numpy_dtype
+from shardparam.torch.arrays import numpy_dtype, storage_of_nans, tensor_over
+from shardparam.torch.axes import Axes, Place
 from shardparam.torch.batch_norm import SyncForward
 from shardparam.torch.construction.storage import recipe_of
 from shardparam.torch.ddp import refuse_ddp
-from shardparam.torch.guards import find_guard, gradient_of, set_own_grad
+from shardparam.torch.experts import SplitExperts, find_experts, weights_of
+from shardparam.torch.guards import Guard, find_guard, gradient_of, set_own_grad
+from shardparam.torch.internals import ignoring_subclasses
 from shardparam.torch.inventory import Entry, Kind, refuse_overlaps, take_inventory
 from shardparam.torch.module_link import ModuleLink, Tie
+from shardparam.torch.pipeline.partition import Partition
+from shardparam.torch.pipeline.stage import Stage
 from shardparam.torch.sharding.division import choose_units, owners_of_weights
 from shardparam.torch.sharding.hooks import Sharding
 from shardparam.torch.sharding.memory import MemoryPool
@@ -46,63 +47,41 @@ class _Borrowed(FromArray):
         self.array = as_array(tensor, repr(name))
 
 
-class _Axes(NamedTuple):
-    """The axes along which a module is split."""
+class _Splits:
+    """How a module is to be split. Making it checks everything, and changes nothing."""
 
-    mesh: Mesh | None
-    shard: str | None
-    tensor_parallel: str | None
+    def __init__(self, module: Any, axes: Axes, units: Any, plan: Any, stages: Any) -> None:
+        self.axes = axes
+        self.units = choose_units(module, units) if axes.shard or axes.pipeline else []
+        self.plan = Plan(module, plan, axes.size(axes.tensor_parallel)) if axes.tensor_parallel else None
+        self.partition = Partition(module, self.units, axes.size(axes.pipeline), stages) if axes.pipeline else None
+        self.experts = find_experts(module) if axes.experts else []
+        self._holders = self.partition.holders() if self.partition else {}
+        self._stacked = {id(weight) for experts in self.experts for weight in weights_of(experts).values()}
 
-    @classmethod
-    def checked(cls, mesh: Any, shard: Any, tensor_parallel: Any) -> "_Axes":
-        named = [axis for axis in (shard, tensor_parallel) if axis is not None]
-        if not all(isinstance(axis, str) for axis in named):
-            raise WrongTypeError(f'shard and tensor_parallel each name an axis of the mesh, such as "dp", not {named}')
-        if mesh is None and named:
-            if len(named) > 1:
-                raise ValueError("shard with tensor_parallel needs a mesh, such as sp.Mesh(dp=-1, tp=2)")
-            mesh = Mesh(**{named[0]: -1})
-        if mesh is not None and not isinstance(mesh, Mesh):
-            raise WrongTypeError(f"mesh must be an sp.Mesh, not {mesh!r}")
-        if mesh is not None and mesh.is_part:
-            raise ValueError(f"from_torch takes a whole mesh, not {mesh}; give stages sp.Parameters of their own")
-        if mesh is not None and named:
-            mesh[tuple(named)]  # refuses an axis that it lacks, or that is named twice
-        return cls(mesh, shard, tensor_parallel)
-
-    @property
-    def replicas(self) -> Communicator:
-        """This rank, and one for each other batch. Along a tensor-parallel axis the samples are the same."""
-        if self.mesh is None or self.tensor_parallel is None:
-            return world()
-        return self.mesh[tuple(axis for axis in self.mesh.axis_names if axis != self.tensor_parallel)]
-
-    def layout(self, tensor: Any, split_dim: int | None) -> Layout | None:
-        """A weight is sharded along its first dim that has something for every rank, or else its longest."""
-        is_sharded = self.shard is not None and tensor.is_floating_point() and tensor.dim() > 0
-        if self.mesh is None or not (is_sharded or split_dim is not None):
-            return None
-        entries: list[tuple[str, ...]] = [()] * tensor.dim()
-        if split_dim is not None and self.tensor_parallel:
-            entries[split_dim] = (self.tensor_parallel,)
-        if is_sharded and self.shard:
-            sizes, ranks = self.mesh.layout(*entries).slice_shape(tensor.shape, 0), self.mesh[self.shard].size
-            entries[next((d for d, size in enumerate(sizes) if size >= ranks), sizes.index(max(sizes)))] += (
-                self.shard,
-            )
-        return self.mesh.layout(*entries)
+    def place_of(self, entry: Entry) -> Place:
+        tensor, key = entry.tensor, id(entry.tensor)
+        if entry.kind is Kind.EXTRA:
+            return Place()
+        if entry.kind is Kind.BUFFER:
+            return self.axes.place_of_buffer(tensor, self._holders.get(key, ()))
+        dim = self.plan.dims.get(key) if self.plan else None
+        return self.axes.place_of_weight(tensor, self._holders.get(key, ()), dim, key in self._stacked)
 
 
-def _member(entry: Entry, layout: Layout | None) -> Variable:
+def _member(entry: Entry, place: Place) -> Variable:
     """Lazy if its tensor is or if it is to be cut, and else in the tensor's own memory."""
-    name, tensor, recipe = entry.names[0], entry.tensor, recipe_of(entry.tensor)
+    name, tensor, recipe, layout = entry.names[0], entry.tensor, recipe_of(entry.tensor), place.layout
     shape, dtype = tuple(tensor.shape), numpy_dtype(tensor.dtype, repr(name))
     if entry.kind is Kind.EXTRA:
         return Variable(as_array(tensor, repr(name)), name, persistable=True)
     value = MetaTensor(recipe or _Borrowed(tensor, name), shape, dtype) if recipe or layout else None
     declared = value or initializer(0, shape, dtype)
-    is_weight = entry.kind is Kind.WEIGHT
-    member = Parameter(declared, name, layout=layout) if is_weight else Variable(declared, name, persistable=True)
+    member: Variable
+    if entry.kind is Kind.WEIGHT:
+        member = Parameter(declared, name, layout=layout, partial_grad=place.partial_grad, routed=place.routed)
+    else:
+        member = Variable(declared, name, persistable=True, layout=layout)
     if value is None:
         if not tensor.is_contiguous():
             tensor.data = tensor.data.contiguous()
@@ -110,26 +89,36 @@ def _member(entry: Entry, layout: Layout | None) -> Variable:
     return member
 
 
-def _link(module: Any, entries: list[Entry], members: list[Variable], axes: _Axes) -> ModuleLink:
-    ties = {
-        member.slice: Tie(entry, is_sharded=axes.shard is not None and member.layout is not None and member.ndim > 0)
-        for member, entry in zip(members, entries)
-    }
-    link = ModuleLink(module, world(), axes.replicas, ties)
-    for member, (slice, tie) in zip(members, ties.items()):
+def _link(module: Any, members: dict[Variable, Tie], axes: Axes) -> ModuleLink:
+    link = ModuleLink(module, world(), axes.replicas, {member.slice: tie for member, tie in members.items()})
+    for member, tie in members.items():
+        slice, tensor = member.slice, tie.tensor
         slice.tie(link, "it belongs to a PyTorch module; choose its layout in sp.from_torch")
         if isinstance(member, Parameter):
             if member.layout:
-                set_own_grad(tie.tensor, None)
+                set_own_grad(tensor, None)
             split_by = link if member.layout else None
             member.use_gradient(
-                _gradient_so_far(slice, tie) or link.gradients.add(slice, tie.tensor, tie.is_sharded, split_by)
+                _gradient_so_far(slice, tie) or link.gradients.add(slice, tensor, not tie.is_its_slice, split_by)
             )
             if member.layout:
-                fetch_on_use(slice, tie.tensor, [owner for owner, _ in tie.entry.places])
+                fetch_on_use(slice, tensor, [owner for owner, _ in tie.entry.places])
+            if tie.is_elsewhere:
+                _let_go(member, tensor)
         if member.is_init and tie.entry.kind is not Kind.EXTRA:
             tie.note_memory(is_borrowed=True)
+    if axes.mesh.is_part:
+        link.gradients.join_stages_cut_by_hand()
     return link
+
+
+def _let_go(member: Parameter, tensor: Any) -> None:
+    """The weight of another stage keeps its shape, and has no memory."""
+    with ignoring_subclasses():
+        tensor.data = tensor_over(storage_of_nans(tensor.nbytes), tensor.dtype, tuple(tensor.shape))
+    where = member.layout.where if member.layout else ""
+    reason = f"on this rank, since it lies at {where}; use it in its own unit, or inside sp.torch.gathered"
+    Guard.of(tensor).block(tensor, "stage", reason)
 
 
 def _gradient_so_far(slice: Slice, tie: Tie) -> Any:
@@ -142,66 +131,85 @@ def _gradient_so_far(slice: Slice, tie: Tie) -> Any:
     return gradient if is_same and address(before) == address(slice.array) else None
 
 
-def _shard(link: ModuleLink, members: list[Variable], mesh: Mesh, axis: str, chosen: list[Any], regather: bool) -> None:
-    owners, weights = owners_of_weights(link.module, chosen), defaultdict[Any, dict[Parameter, Any]](dict)
-    for member in members:
-        if isinstance(member, Parameter) and (tie := link.ties[member.slice]).is_sharded:
+def _shard(link: ModuleLink, members: dict[Variable, Tie], splits: _Splits, turns: Turns, regather: bool) -> None:
+    owners, weights = owners_of_weights(link.module, splits.units), defaultdict[Any, dict[Parameter, Any]](dict)
+    for member, tie in members.items():
+        if isinstance(member, Parameter) and tie.is_sharded:
             weights[owners[id(tie.tensor)]][member] = tie.tensor
     names = {module: repr(name) if name else "the root module" for name, module in link.module.named_modules()}
-    pool, turns = MemoryPool(), Turns(mesh[axis], Details.of(slice.name for slice in link.slices).digest)
+    pool, axis = MemoryPool(), str(splits.axes.shard)
     units = {module: Unit(names[module], axis, its, pool, turns) for module, its in weights.items()}
     by_slice = {p.slice: units[module] for module, its in weights.items() for p in its}
     for slice in by_slice:
         link.ties[slice].note_address()
     link.use_sharding(Sharding(link, units, by_slice, turns, regather))
-    generation.wrap_generate(link.module, functools.partial(link.sharding.scope, "generate"))
 
 
-def from_torch(
-    module: Any, mesh: Any, shard: Any, units: Any, regather: bool, tensor_parallel: Any, plan: Any, sync_buffers: bool
-) -> ParameterTuple:
-    """`sp.from_torch`. Whatever it refuses, it refuses before it changes the module."""
-    if not isinstance(module, torch.nn.Module):
-        raise WrongTypeError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
-    check_flag(regather, "regather")
-    check_flag(sync_buffers, "sync_buffers")
-    refuse_ddp(module)
-    if (shard is None and (units is not None or not regather)) or (tensor_parallel is None and plan is not None):
-        raise ValueError("units and regather need shard=, and plan needs tensor_parallel=")
-    axes, entries = _Axes.checked(mesh, shard, tensor_parallel), take_inventory(module)
+def _split(link: ModuleLink, members: dict[Variable, Tie], splits: _Splits, regather: bool) -> None:
+    """Changes the module, from the inside out."""
+    module, (mesh, shard, tensor_parallel, pipeline, experts) = link.module, splits.axes
+    digest = Details.of(slice.name for slice in link.slices).digest
+    turns = {name: Turns(mesh[name], digest) for name in (shard, experts) if name and name != tensor_parallel}
+    link.use_turns(list(turns.values()))
+    if shard:
+        _shard(link, members, splits, turns[shard], regather)
+    if experts:
+        names = {inner: name for name, inner in module.named_modules()}
+        link.use_experts([SplitExperts(m, names[m], link, mesh[experts], turns.get(experts)) for m in splits.experts])
+    if tensor_parallel and splits.plan:
+        axis = Axis(tensor_parallel, mesh[tensor_parallel], link)
+        link.use_tensor_parallelism(SplitModule(module, splits.plan, axis))
+    if pipeline and splits.partition:
+        link.use_stage(Stage(link, splits.partition, pipeline, mesh[pipeline]))
+    if turns:
+        generation.wrap_generate(module, link.scope)
+    for inner in module.modules():
+        if isinstance(inner, torch.nn.SyncBatchNorm):
+            inner.forward = SyncForward(inner, link.replicas, link)
+
+
+def _refuse_second_call(entries: list[Entry]) -> None:
     for entry in entries:
         if (guard := find_guard(entry.tensor)) and (guard.link or (guard.reasons and not guard.copy)):
             raise ValueError(
                 f"{entry.names[0]!r} has been through sp.from_torch already; use the tuple that it returned"
             )
+
+
+def from_torch(
+    module: Any, mesh: Any, *, units: Any, regather: bool, plan: Any, stages: Any, sync_buffers: bool, **named: Any
+) -> ParameterTuple:
+    """`sp.from_torch`, whose axes are `named`. Whatever it refuses, it refuses before it changes the module."""
+    if not isinstance(module, torch.nn.Module):
+        raise WrongTypeError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
+    check_flag(sync_buffers, "sync_buffers")
+    refuse_ddp(module)
+    axes = Axes.checked(mesh, **named)
+    for option, is_given, needs in (
+        ("units", units is not None, ("shard", "pipeline")),
+        ("regather", not check_flag(regather, "regather"), ("shard",)),
+        ("plan", plan is not None, ("tensor_parallel",)),
+        ("stages", stages is not None, ("pipeline",)),
+    ):
+        if is_given and not any(named[need] for need in needs):
+            raise ValueError(f"{option} needs {' or '.join(f'{need}=' for need in needs)}")
+    entries = take_inventory(module)
+    _refuse_second_call(entries)
     refuse_overlaps(entries)
-    chosen = choose_units(module, units) if shard else []
-    comm = axes.mesh[tensor_parallel] if axes.mesh and tensor_parallel else None
-    planned = Plan(module, plan, comm.size) if comm else None
-    dims = planned.dims if planned else {}
-    members = []
+    splits, members = _Splits(module, axes, units, plan, stages), dict[Variable, Tie]()
     for entry in entries:
-        layout = axes.layout(entry.tensor, dims.get(id(entry.tensor))) if entry.kind is Kind.WEIGHT else None
-        members.append(_member(entry, layout))
+        member = _member(entry, place := splits.place_of(entry))
+        members[member] = Tie(entry, is_sharded=place.is_sharded and member.is_local, is_elsewhere=not member.is_local)
     borrowed = {member for member in members if isinstance(member.init_mode, _Borrowed)}
     is_pretrained = any((guard := find_guard(entry.tensor)) and guard.is_made_on_use for entry in entries)
-    link = _link(module, entries, members, axes)
-    for guard in filter(None, (find_guard(entry.tensor) for entry in entries)) if is_pretrained else ():
-        guard.initialize_on_use(link.initialize)
-    if shard and axes.mesh:
-        _shard(link, members, axes.mesh, shard, chosen, regather)
-    if comm and planned:
-        link.use_tensor_parallelism(SplitModule(module, planned, Axis(tensor_parallel, comm, link)))
-    _synchronize(link, members, sync_buffers)
-    # What had values has them again: rank 0's.
-    ParameterTuple(member for member in members if member.is_init or member in borrowed).init_data()
-    link.use_params(ParameterTuple(members))
-    return link.params
-
-
-def _synchronize(link: ModuleLink, members: list[Variable], sync_buffers: bool) -> None:
+    link = _link(module, members, axes)
+    if is_pretrained:
+        link.initialize_on_use()
+    if axes.mesh.is_local:
+        _split(link, members, splits, regather)
     if sync_buffers and world().size > 1:
         link.sync_at_each_reduction(ParameterTuple(m for m in members if not isinstance(m, Parameter)))
-    for module in link.module.modules():
-        if isinstance(module, torch.nn.SyncBatchNorm):
-            module.forward = SyncForward(module, link.replicas, link)
+    # What had values has them again: rank 0's.
+    ParameterTuple(member for member in members if member.is_init or member in borrowed).init_data()
+    link.use_params(ParameterTuple(list(members)))
+    return link.params

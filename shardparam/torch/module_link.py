@@ -10,6 +10,7 @@ import torch
 
 from shardparam.base.dtypes import as_array
 from shardparam.base.errors import CheckpointError
+from shardparam.base.text import table
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.lanes import Job
 from shardparam.parameters.parameter_tuple import ParameterTuple
@@ -37,9 +38,11 @@ from shardparam.torch.stored_names import ModuleNames
 class Tie:
     """One slice's tensor, and where its values should lie."""
 
-    def __init__(self, entry: Entry, is_sharded: bool) -> None:
+    def __init__(self, entry: Entry, is_sharded: bool, is_elsewhere: bool) -> None:
         self.entry, self.tensor = entry, entry.tensor
-        self.is_sharded = is_sharded  # then the tensor has memory of its unit's, and else the slice's own
+        self.is_sharded = is_sharded  # then the tensor has memory of its unit's
+        self.is_elsewhere = is_elsewhere  # on other stages
+        self.is_its_slice = not (is_sharded or is_elsewhere)  # in the same memory
         self.at: int | None = None
         self._expected_owners = 0  # of that memory, while nothing but the tensor and the slice refers to it
 
@@ -82,12 +85,15 @@ class ModuleLink(Link):
 
     def __init__(self, module: Any, world: Communicator, replicas: Communicator, ties: dict[Slice, Tie]) -> None:
         self.replicas = replicas  # this rank, and one for each other batch
-        self.has_stages = False
         self.module, self.ties, self.slices = module, ties, list(ties)
         self.names = ModuleNames(module, {slice: tie.entry.names[1:] for slice, tie in ties.items()})
         self.gradients = ModuleGradients(world, type(module).__name__, self._sync_buffers)
         self.sharding: Any = None
+        self.stage: Any = None
         self._tensor_parallelism: Any = None
+        self._experts: list[Any] = []
+        self._turns: list[Any] = []
+        self._is_unread = False
         self.is_whole = False  # inside `sp.torch.gathered`
         self.is_padding = False  # the forward that is running repeats a batch, only to keep the other ranks company
         self._buffers: ParameterTuple | None = None
@@ -100,18 +106,26 @@ class ModuleLink(Link):
     def use_params(self, params: ParameterTuple) -> None:
         self.params, self._members = params, dict(zip(params.members.slices, params.members.variables))
 
+    def initialize_on_use(self) -> None:
+        """The module is a pretrained one, so the first use of a lazy weight gives all their values."""
+        self._is_unread = True
+        for guard in filter(None, (find_guard(tie.tensor) for tie in self.ties.values())):
+            guard.initialize_on_use(self.initialize_if_pretrained)
+
     @never_compiled
-    def initialize(self) -> None:
-        """Collective over the world: gives the weights that are still lazy their values."""
-        with torch.inference_mode(False):
-            self.params.init_data()
+    def initialize_if_pretrained(self) -> None:
+        """Collective over the world, the first time."""
+        if self._is_unread:
+            with torch.inference_mode(False):
+                self.params.init_data()
+            self._is_unread = False
 
     def prepare_for_reading(self, use: str) -> None:
         """Returns once all its slices have their values, or raises. For a lazy pretrained model it is collective."""
         self.follow_model()
         self.await_values()
         for guard in filter(None, (find_guard(tie.tensor) for tie in self.ties.values())):
-            guard.check(use)
+            guard.await_slice(use)
 
     def member(self, slice: Slice) -> Any:
         return self._members[slice]
@@ -120,7 +134,7 @@ class ModuleLink(Link):
     def has_collective_forward(self) -> bool:
         """Whether ranks with different samples must run the module equally often."""
         syncs = (isinstance(module, torch.nn.SyncBatchNorm) and module.training for module in self.module.modules())
-        return self.sharding is not None or any(syncs)
+        return bool(self._turns) or any(syncs)
 
     def use_sharding(self, sharding: Any) -> None:
         self.sharding = sharding
@@ -128,8 +142,33 @@ class ModuleLink(Link):
     def use_tensor_parallelism(self, split_module: Any) -> None:
         self._tensor_parallelism = split_module
 
+    def use_stage(self, stage: Any) -> None:
+        self.stage = stage
+
+    def use_experts(self, experts: list[Any]) -> None:
+        self._experts = experts
+
+    def use_turns(self, turns: list[Any]) -> None:
+        """One for each axis along which ranks with different samples run the module together."""
+        self._turns = turns
+
+    @contextlib.contextmanager
+    def scope(self, what: str) -> Iterator[None]:
+        """Inside it those ranks may make different calls of the module, and even different numbers of them."""
+        with contextlib.ExitStack() as scopes:
+            for turns in () if self.is_whole else self._turns:
+                scopes.enter_context(turns.scope(what))
+            yield
+
     def describe(self) -> str:
-        return self._tensor_parallelism.describe() if self._tensor_parallelism else ""
+        parts = [part.describe() for part in (self.stage, self._tensor_parallelism) if part]
+        if self._experts:
+            parts.append(table([["experts", "form"], *(experts.describe() for experts in self._experts)], right=0))
+        return "\n\n".join(filter(None, parts))
+
+    def buffers_on_all_stages(self) -> list[Any]:
+        ties = self.ties.items()
+        return [tie.tensor for slice, tie in ties if tie.entry.kind is Kind.BUFFER and not slice.placement.layout]
 
     def sync_at_each_reduction(self, buffers: ParameterTuple) -> None:
         self._buffers = buffers
@@ -155,7 +194,7 @@ class ModuleLink(Link):
             self.is_padding = False
             for module, name, buffer, values in held:
                 if buffer.shape == values.shape:
-                    buffer.detach().copy_(values)
+                    buffer.data.copy_(values)  # which keeps its version, for a backward that is still to come
                 setattr(module, name, buffer)
 
     def __reduce__(self) -> NoReturn:
@@ -206,6 +245,8 @@ class ModuleLink(Link):
 
     def _follow(self, slice: Slice, tie: Tie) -> None:
         kind, (owner, attribute) = tie.entry.kind, tie.entry.places[0]
+        if tie.is_elsewhere:
+            return
         if kind is Kind.EXTRA:
             self._take(slice, owner.get_extra_state())
             return
@@ -242,9 +283,9 @@ class ModuleLink(Link):
     def adopted(self, slice: Slice) -> None:
         tie = self.ties[slice]
         assert slice.array is not None
-        if tie.entry.kind is Kind.BUFFER:
+        if tie.entry.kind is Kind.BUFFER and tie.is_its_slice:
             self._take(slice, tie.tensor)
-        if not tie.is_sharded:
+        if tie.is_its_slice:
             with ignoring_subclasses():
                 tie.tensor.data = to_torch(slice.array)
             tie.note_memory(is_borrowed=False)
@@ -260,7 +301,7 @@ class ModuleLink(Link):
                 tie.entry.places[0][0].set_extra_state(to_torch(slice.array.copy()))
             elif tie.is_sharded:
                 self.sharding.outdate(slice)
-            else:
+            elif tie.is_its_slice:
                 edited.append(tie.tensor)
         with ignoring_subclasses():
             torch.autograd.graph.increment_version(edited)
@@ -283,7 +324,7 @@ class ModuleLink(Link):
     def expect_values(self, slices: list[Slice], job: Job) -> None:
         ties = [self.ties[slice] for slice in slices]
         # A compiled graph takes its weights without asking their class.
-        is_watched = not self.gradients.is_traced and not any(tie.is_sharded for tie in ties)
+        is_watched = not self.gradients.is_traced and all(tie.is_its_slice for tie in ties)
         if is_watched and all(tie.is_sole_owner() for tie in ties):
             self._arrivals.expect(job, [tie.tensor for tie in ties])
         else:

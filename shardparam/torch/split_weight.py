@@ -19,7 +19,7 @@ from shardparam.layout.boxes import piece_of
 from shardparam.slices.comparison import hash_of
 from shardparam.slices.slice import Slice
 from shardparam.torch.arrays import to_torch
-from shardparam.torch.collectives import unwatched
+from shardparam.torch.collectives import all_gather, unwatched
 from shardparam.torch.guards import Guard, find_guard
 from shardparam.torch.internals import ignoring_subclasses, registries, share_memory, version_of
 from shardparam.torch.sharding.turns import Moment, Turns
@@ -46,6 +46,7 @@ class _Cut(NamedTuple):
 
     comm: Communicator
     dim: int
+    is_routed: bool  # then their samples differ, so that a use's gradients are added up
 
 
 class _StandIn(torch.autograd.Function):
@@ -86,7 +87,7 @@ class SplitWeight:
         self._slice, self._tensor, self._guard = slice, tensor, guard
         grid, world = slice.placement.grid, slice.world
         self._parallel_cuts = {
-            axis: _Cut(world.among(grid.along((axis,), world.rank)), dim)
+            axis: _Cut(world.among(grid.along((axis,), world.rank)), dim, axis in slice.placement.routed_axes)
             for dim, axes in enumerate(grid.axes_by_dim)
             for axis in axes
         }
@@ -141,7 +142,7 @@ class SplitWeight:
             return self._join(piece)
 
     def _gather_shards(self, call: str) -> np.ndarray:
-        ((comm, dim),), mine = self._shard_cuts, self._slice.values("gather")
+        ((comm, dim, _),), mine = self._shard_cuts, self._slice.values("gather")
         comm.agree(call)
         with ignoring_subclasses():
             whole = allocation.empty(tuple(self._tensor.shape), self._slice.dtype)
@@ -149,8 +150,9 @@ class SplitWeight:
         return whole
 
     def _join(self, piece: Any) -> Any:
-        for comm, dim in reversed(self._parallel_cuts.values()):
-            piece = unwatched.all_gather(piece, comm, dim, grad="same")
+        for comm, dim, is_routed in reversed(self._parallel_cuts.values()):
+            gather = all_gather if is_routed else unwatched.all_gather
+            piece = gather(piece, comm, dim, grad="sum" if is_routed else "same")
         return piece
 
     @property
@@ -175,7 +177,7 @@ class SplitWeight:
         values, name = as_array(whole, self._guard.name), self._guard.name
         cuts = [*self._parallel_cuts.values(), *self._shard_cuts] if is_joined else self._shard_cuts
         with self._slice.world.operation:
-            for comm, dim in cuts:
+            for comm, dim, _ in cuts:
                 digests = comm.collect(f"the write to {name} (in {use})", hash_of(np.ascontiguousarray(values)))
                 if other := next((k for k, digest in enumerate(digests) if digest != digests[0]), None):
                     raise CollectiveError(

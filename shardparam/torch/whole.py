@@ -49,8 +49,10 @@ def _whole_model(link: ModuleLink) -> Iterator[None]:
     link.prepare_for_reading("sp.torch.gathered")
     with contextlib.ExitStack() as weights:
         for slice, tie in link.ties.items():
-            if (guard := find_guard(tie.tensor)) and guard.reasons:
+            if (guard := find_guard(tie.tensor)) and (guard.reasons or slice.placement.is_split):
                 weights.enter_context(_whole_weight(slice, tie.tensor, guard))
+            elif slice.placement.is_split:  # a buffer that only some stages keep up to date
+                tie.tensor.data.copy_(to_torch(reshard.gather(slice)))
         weights.callback(torch.clear_autocast_cache)  # which would keep casts of the copies
         torch.clear_autocast_cache()
         with link.whole():

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -62,6 +63,7 @@ class ModuleGradients:
         self._has_read = False  # this rank itself, since its last backward pass or step
         self._reads = 0
         self._plans: _Plans | None = None
+        self._stages: weakref.WeakSet[ModuleGradients] = weakref.WeakSet()
 
     def add(self, slice: Slice, tensor: Any, is_sharded: bool, link: Any) -> WeightGradient:
         """Takes over a weight's `grad`."""
@@ -74,6 +76,11 @@ class ModuleGradients:
         slice.report_to(self._changes)
         self.gradients.append(gradient)
         return gradient
+
+    def join_stages_cut_by_hand(self) -> None:
+        """The module lies on a part of the mesh. A backward pass of any such makes the gradients of all due."""
+        self._stages = self.world.kept("stages cut by hand", weakref.WeakSet)
+        self._stages.add(self)
 
     def _planned(self) -> _Plans:
         if self._plans is None or self._plans.places != self._changes.places:
@@ -95,6 +102,8 @@ class ModuleGradients:
             self._edited = None
             for gradient in self.gradients:
                 gradient.expect_reduction()
+            for stage in self._stages:
+                stage.note_backward()
 
     def note_made(self, i: int) -> None:
         """Across hosts, lets a gradient leave if it is probably the step's."""

@@ -5,7 +5,6 @@ nothing here waits for a unit's gradients. Autograd runs later nodes first: when
 finished every call that began after that one ended.
 """
 
-import contextlib
 import functools
 import itertools
 import math
@@ -126,10 +125,6 @@ class Sharding:
             return run_module(*args, **kwargs)
         with self._turns.scope(what):
             return self._watch_for_backward(run_module(*args, **kwargs))
-
-    def scope(self, what: str) -> contextlib.AbstractContextManager[None]:
-        """Inside it the ranks may make different calls of the module, and even different numbers of them."""
-        return contextlib.nullcontext() if self._link.is_whole else self._turns.scope(what)
 
     @never_compiled
     def _watch_for_backward(self, output: Any) -> Any:

@@ -1,11 +1,8 @@
 """`Axis`: keeps the ranks along a tensor-parallel axis computing the same thing wherever nothing is split."""
 
-import functools
-import numbers
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 import xxhash
 
@@ -13,29 +10,12 @@ from shardparam.base.errors import CollectiveError
 from shardparam.comm.communicator import Communicator
 from shardparam.init.streams import mix
 from shardparam.layout.boxes import cut
-from shardparam.torch.arrays import tensors_in, to_torch
-from shardparam.torch.internals import is_in_backward, never_compiled, next_node_number, outside_graphs, tree_leaves
+from shardparam.torch.arrays import digest_of_arguments, to_torch
+from shardparam.torch.internals import is_in_backward, never_compiled, next_node_number, outside_graphs
 from shardparam.torch.module_link import ModuleLink
+from shardparam.torch.replaced_forward import ReplacedForward
 
 _KEPT_STATES = 1024  # of 5 kB each: more than the blocks whose backward is still to come
-
-
-def _digest(args: Any, kwargs: Any) -> int:
-    """Of all the tensors, arrays, numbers and strings among a call's arguments."""
-    digest, arguments = xxhash.xxh3_64(), (args, sorted(kwargs.items()))
-    for tensor in tensors_in(arguments):
-        parts = tensor.unbind() if tensor.is_nested else [tensor]
-        for part in parts:
-            values = part.detach().to_dense().resolve_conj().resolve_neg()
-            digest.update(f"{values.dtype}{values.shape}".encode())
-            flat = values.reshape(-1) if values.is_contiguous() else values.contiguous().view(-1)
-            digest.update(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
-    for leaf in tree_leaves(arguments):
-        if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
-            digest.update(repr(leaf.shape).encode() + leaf.tobytes())
-        elif isinstance(leaf, numbers.Number | str) and not isinstance(leaf, bool):
-            digest.update(repr(leaf).encode())
-    return digest.intdigest()
 
 
 class Axis:
@@ -72,7 +52,7 @@ class Axis:
         if self.comm.size == 1:
             return
         state = torch.default_generator.get_state().numpy()
-        mine = _digest(args, kwargs), xxhash.xxh3_64_intdigest(state.data)
+        mine = digest_of_arguments(args, kwargs), xxhash.xxh3_64_intdigest(state.data)
         call = f"the forward of {type(module).__name__}, in {'training' if module.training else 'eval'} mode"
         with self.comm.operation:
             digests, states = zip(*self.comm.collect(call, mine))
@@ -107,19 +87,12 @@ class Axis:
             torch.default_generator.set_state(self._common_states[torch.default_generator.initial_seed()])
 
 
-class Forward:
-    """Takes the place of a module's forward, with its signature. By itself it only tells the axis of each call."""
+class Forward(ReplacedForward):
+    """The forward of a module that holds split layers. By itself it only tells the axis of each call."""
 
     def __init__(self, module: Any, axis: Axis) -> None:
-        functools.update_wrapper(self, module.forward, updated=())
-        self.module, self.axis, self.original = module, axis, module.forward
-        module.forward = self
-
-    @outside_graphs
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.axis.link.is_whole:
-            return self.original(*args, **kwargs)
-        return self.run(args, kwargs)
+        super().__init__(module, axis.link)
+        self.axis = axis
 
     @outside_graphs
     def run(self, args: Any, kwargs: Any) -> Any:

@@ -8,13 +8,11 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from shardparam.torch.collectives import unwatched
-from shardparam.torch.guards import Guard
+from shardparam.torch.guards import SLICE_ONLY, Guard
 from shardparam.torch.internals import ignoring_subclasses, is_in_backward, never_compiled, registries
 from shardparam.torch.tensor_parallel.axis import Axis, Forward
 from shardparam.torch.tensor_parallel.styles import Cut, Style
 from shardparam.torch.tensor_parallel.verdict import OUTSIDE, PLANNED, SAFE, Verdict
-
-_REASON = "while this rank has only a slice of it; use it inside `with sp.torch.gathered(module):`"
 
 
 def only_input(args: Any, kwargs: Any) -> Any:
@@ -46,7 +44,7 @@ class SplitLayer(Forward):
 
     def _block_weights(self) -> None:
         for weight, guard in self._guards:
-            guard.block(weight, "split", _REASON)
+            guard.block(weight, "split", SLICE_ONLY)
 
     def _has_values(self) -> bool:
         return not any(guard.await_values or "lazy" in guard.reasons for _, guard in self._guards)

@@ -1,0 +1,102 @@
+"""`Effects`: all that a call has done, in a form that another stage can take over without making the call."""
+
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from shardparam.torch.arrays import tensors_in
+from shardparam.torch.pipeline.reach import Reach, deferred, resolve
+
+_UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError)
+
+
+class Effects(NamedTuple):
+    """Pickles, in which a new tensor is a key, and an object that was there before is its path."""
+
+    name: str  # of the module
+    output: bytes
+    changes: list[bytes]
+    edits: bytes  # the tensors that were changed in place, by their paths
+    generator: bytes | None  # its new state, if the call has drawn from it
+
+
+class _Writer(pickle.Pickler):
+    """Pickles a value without the tensors in it, and without what the other stage has already."""
+
+    def __init__(self, file: Any, reach: Reach | None, keep: Callable[[Any], Any], names: dict[Any, str]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._reach, self._keep, self._names = reach, keep, names
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, torch.nn.Module) and value in self._names:
+            return "module", self._names[value]
+        if self._reach and (path := self._reach.path_of(value)) and path[0] in ("args", "kwargs"):
+            return "path", _plain(path)
+        return ("tensor", _plain(self._keep(value))) if isinstance(value, torch.Tensor) else None
+
+
+def _plain(value: Any) -> bytes:
+    """So that the writer is not asked about the parts of an id."""
+    return pickle.dumps(value)
+
+
+class _Reader(pickle.Unpickler):
+    """Puts this stage's objects in the places of the ids."""
+
+    def __init__(self, data: bytes, find: dict[str, Callable[[Any], Any]]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._find = find
+
+    def persistent_load(self, identity: Any) -> Any:
+        kind, which = identity
+        return self._find[kind](which if kind == "module" else pickle.loads(which))
+
+
+def record(
+    name: str, run: Callable[[], Any], reach: Reach, keep: Callable[[Any, bool], Any], names: dict[Any, str]
+) -> tuple[Any, Effects]:
+    """Makes a call, and returns its output and its effects.
+
+    `keep(tensor, is_copied)` gives a tensor its key. Those that the caller may go on to edit must be copied.
+    """
+    generator = torch.get_rng_state()
+    output = run()
+
+    def pickled(value: Any, is_copied: bool, known: Reach | None = reach) -> bytes:
+        _Writer(file := io.BytesIO(), known, lambda tensor: keep(tensor, is_copied), names).dump(value)
+        return file.getvalue()
+
+    try:
+        result, changes = pickled(output, True), []
+        for change in reach.changes():
+            try:
+                changes.append(pickled(change, False))
+            except _UNPICKLABLE:
+                if any(True for _ in tensors_in(change.value)):  # else it is no result, but such as a file
+                    raise
+    except _UNPICKLABLE as error:
+        raise RuntimeError(f"cannot hand the results of {name!r} to another stage: {error}") from error
+    state = torch.get_rng_state()
+    drawn = None if torch.equal(state, generator) else state.numpy().tobytes()
+    return output, Effects(name, result, changes, pickled(list(reach.edited()), True, None), drawn)
+
+
+def take_over(effects: Effects, roots: dict[Any, Any], tensor_of: Callable[[Any], Any], modules: dict[str, Any]) -> Any:
+    """Does to this stage's objects what the call has done to its own, and returns its output."""
+    find = {"module": modules.__getitem__, "path": lambda path: resolve(roots, path), "tensor": tensor_of}
+    output = _Reader(effects.output, find).load()
+    changes = [deferred(_Reader(change, find).load(), roots) for change in effects.changes]
+    for path, values in _Reader(effects.edits, find).load():
+        try:
+            target = resolve(roots, path)
+        except KeyError:
+            continue
+        target.copy_(values)
+    for change in filter(None, changes):
+        change()
+    if effects.generator:
+        torch.set_rng_state(torch.frombuffer(bytearray(effects.generator), dtype=torch.uint8))
+    return output

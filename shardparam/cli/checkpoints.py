@@ -118,7 +118,7 @@ def merge(args: argparse.Namespace) -> int:
     if is_folder and not configuration:
         print("it has no config.json; for a folder that from_pretrained opens, merge with --config-from")
     if configuration and not configuration.is_checked:
-        print("its names are not checked: transformers 5 is not installed, or cannot try this model or quantization")
+        print("its names are not checked: transformers 5.27 is not installed, or cannot try this model or quantization")
     if catalog.state and not args.with_optimizer:
         print(f"left out {counted(len(catalog.state), 'tensor')} of optimizer state; --with-optimizer includes them")
     return 0

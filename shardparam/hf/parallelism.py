@@ -53,11 +53,12 @@ def computes_each_choice_alone(experts: Any) -> bool:
     """Whether a module has transformers' interface for experts.
 
     It then gives each token the sum of its chosen experts' outputs, each times a factor, and knows the experts only as
-    `num_experts` rows of its weights.
+    `num_experts` rows of its own weights. A buffer or a submodule's weight might be indexed by an expert's number too.
     """
-    rows = {len(weight) for weight in experts.parameters(recurse=False)}
-    has_interface = internals.has_interface_of_experts(experts) and not list(experts.buffers(recurse=False))
-    return has_interface and rows == {getattr(experts, "num_experts", None)}
+    own = list(experts.parameters(recurse=False))
+    has_no_others = len(own) == len([*experts.parameters(), *experts.buffers()])
+    has_rows = all(len(weight) == getattr(experts, "num_experts", None) for weight in own)
+    return internals.has_interface_of_experts(experts) and has_no_others and has_rows
 
 
 def expert_arguments(forward: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any] | None:

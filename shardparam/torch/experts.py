@@ -67,10 +67,7 @@ class SplitExperts(ReplacedForward):
         self._starts = torch.tensor([cut(self._count, comm.size, rank).start for rank in range(comm.size)])
         self._own = cut(self._count, comm.size, comm.rank)
         self._in_turn = turns and turns.offer(Moment.FORWARD, self._help)
-        # Along a tensor-parallel axis, the weights of a submodule would each get a part of their gradient.
-        self._can_route = hf.computes_each_choice_alone(module) and bool(
-            turns or len(list(module.parameters())) == len(self._weights)
-        )
+        self._can_route = hf.computes_each_choice_alone(module)
         self._block()
 
     def describe(self) -> list[str]:
@@ -123,7 +120,7 @@ class SplitExperts(ReplacedForward):
                     total = total.index_add(0, tokens, self.original(*chosen).to(x.dtype))
             finally:
                 self._block()
-        is_trained = any(weight.requires_grad for weight in self.module.parameters())
+        is_trained = any(weight.requires_grad for weight in self._weights.values())
         return _tied(total, [x, factors, torch.empty(0, requires_grad=is_trained)])
 
     def _run_own(self, x: Any, experts: Any, factors: Any) -> Any:

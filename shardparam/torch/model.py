@@ -27,7 +27,7 @@ from shardparam.torch.guards import Guard, find_guard, gradient_of, set_own_grad
 from shardparam.torch.internals import ignoring_subclasses
 from shardparam.torch.inventory import Entry, Kind, refuse_overlaps, take_inventory
 from shardparam.torch.module_link import ModuleLink, Tie
-from shardparam.torch.pipeline.partition import Partition
+from shardparam.torch.pipeline.partition import Partition, without_small_lists
 from shardparam.torch.pipeline.stage import Stage
 from shardparam.torch.sharding.division import choose_units, owners_of_weights
 from shardparam.torch.sharding.hooks import Sharding
@@ -54,7 +54,8 @@ class _Splits:
         self.axes = axes
         self.units = choose_units(module, units) if axes.shard or axes.pipeline else []
         self.plan = Plan(module, plan, axes.size(axes.tensor_parallel)) if axes.tensor_parallel else None
-        self.partition = Partition(module, self.units, axes.size(axes.pipeline), stages) if axes.pipeline else None
+        staged = without_small_lists(module, self.units) if axes.pipeline and units is None else self.units
+        self.partition = Partition(module, staged, axes.size(axes.pipeline), stages) if axes.pipeline else None
         self.experts = find_experts(module) if axes.experts else []
         self._holders = self.partition.holders() if self.partition else {}
         self._stacked = {id(weight) for experts in self.experts for weight in weights_of(experts).values()}

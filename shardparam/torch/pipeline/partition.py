@@ -1,7 +1,7 @@
 """`Partition`: which stage runs each unit, and which stages hold each tensor."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,10 +12,21 @@ from shardparam.base.errors import WrongTypeError
 from shardparam.slices.stored_names import without_wrappers
 from shardparam.torch.internals import registries
 
+_SMALL_SHARE = 0.02
+
 
 def _bytes_of(modules: Iterable[Any]) -> int:
     weights = {id(weight): weight for module in modules for weight in module.parameters()}
     return sum(weight.numel() * weight.element_size() for weight in weights.values())
+
+
+def without_small_lists(root: Any, units: list[Any]) -> list[Any]:
+    """A list that has few of the units' weights may be called at any time, so it is better left to every stage."""
+    lists = {module: name.rstrip("0123456789.") for name, module in root.named_modules()}
+    sizes = Counter[str]()
+    for unit in units:
+        sizes[lists[unit]] += _bytes_of([unit])
+    return [unit for unit in units if sizes[lists[unit]] > _SMALL_SHARE * sizes.total()]
 
 
 def balanced_starts(sizes: list[int], stages: int) -> list[int]:

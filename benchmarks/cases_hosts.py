@@ -2,6 +2,7 @@
 
 import math
 
+import cases_models
 import cases_steps
 import cases_torch
 import cases_training
@@ -9,6 +10,7 @@ from timing import case
 
 SHAPES = [(1024, 1024), (1024,)] * 6
 SIZE, TRANSFORMER = 4 * sum(map(math.prod, SHAPES)), 4 * 18_914_304
+MIXTRAL = 4 * 44_077_568
 
 
 def step():
@@ -53,4 +55,8 @@ for _rate in (1, 2.5):
         size=TRANSFORMER,
     )
 case("the same, units kept whole, 1 Gbit/s", "link-1-1", {}, cases_torch.sharded, False, 512, size=TRANSFORMER)
+for _count, _target in (2, {"`pipelining`": 1}), (4, {"`pipelining`": 1}):
+    _name = f"the transformer in two stages, 256 tokens in {_count} micro-batches, 1 Gbit/s"
+    case(_name, "link-1-1", _target, cases_models.stages, _count, size=TRANSFORMER)
+case("the Mixtral with split experts, 1 Gbit/s", "link-1-1", {"transformers": 1.3}, cases_models.experts, size=MIXTRAL)
 case("broadcast, 4 on each, 1 Gbit/s", "link-1-4", {}, cases_steps.broadcast, SHAPES, size=SIZE)

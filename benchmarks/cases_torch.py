@@ -1,12 +1,11 @@
 """Sharded and tensor-parallel PyTorch modules, and `torch.optim` classes as rules."""
 
 import torch
-import torch.distributed as dist
 import transformers
 from cases_steps import Buckets, with_gradients
-from cases_training import our_step, process_groups, their_step, transformer, users_loop
+from cases_training import our_step, their_step, transformer
 from gpt2 import GPT2
-from timing import COMM, Loop, case, declare
+from timing import COMM, case, declare
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -41,28 +40,6 @@ def decoding(tokens=8):
     return {"ours": lambda: decode(ours), "PyTorch": lambda: decode(theirs)}
 
 
-def qwen3():
-    """Most of its weights are its tied vocabulary. The batch has 128 tokens."""
-    sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 4, "head_dim": 64}
-    heads = {"num_attention_heads": 8, "num_key_value_heads": 4}
-    config = transformers.Qwen3Config(**sizes, **heads, tie_word_embeddings=True, use_cache=False)
-    torch.manual_seed(0)
-    return transformers.Qwen3ForCausalLM(config), torch.randint(config.vocab_size, (2, 64))
-
-
-def next_token_loss(model, tokens):
-    return model(tokens, labels=tokens).loss
-
-
-def training():
-    """The peer has the same batch on rank 0 alone."""
-    (model, tokens), alone = qwen3(), dist.new_group([0])
-    sp.from_torch(model, tensor_parallel="tp")
-    ours = users_loop(model, tokens, process_groups()["ours"], sp.torch.shard_optimizer, next_token_loss)
-    theirs = users_loop(*qwen3(), alone, loss_of=next_token_loss, fused=True) if COMM.rank == 0 else Loop(int)
-    return {"ours": ours, "PyTorch, one rank": theirs}
-
-
 def wrapped(cls, shapes, whole):
     ours, buckets = sp.torch.optimizer(declare(shapes), cls, 1e-3, whole=whole), Buckets(shapes)
     params = [torch.nn.Parameter(torch.zeros_like(view)) for view in buckets.views]
@@ -76,7 +53,6 @@ SMALL, PEER = [(256,)] * 5000, {"Gloo + PyTorch": 1.5}
 case("sharded transformer, 128 tokens a rank", "targets tcp", {"FSDP2": 2.2}, sharded, True)
 case("the same, with units kept whole until backward", "targets", {}, sharded, False)
 case("tensor-parallel Llama (21 M), 8 tokens one at a time", "targets tcp", {"PyTorch": 4}, decoding)
-case("tensor-parallel Qwen3 (90 M), in a DDP script's loop", "targets", {"PyTorch, one rank": 1.4}, training)
 case("torch.optim.NAdam as a rule, GPT-2", "targets", PEER, wrapped, torch.optim.NAdam, GPT2, True)
 case("torch.optim.RMSprop, whole=False, GPT-2", "targets", PEER, wrapped, torch.optim.RMSprop, GPT2, False)
 case("torch.optim.NAdam, 5,000 tensors of 256", "targets", {}, wrapped, torch.optim.NAdam, SMALL, True)

@@ -82,12 +82,12 @@ def squared_error(model, x):
 
 def users_loop(model, x, group, take_over=lambda optimizer: optimizer, loss_of=squared_error, **options):
     """A step of an ordinary DDP script: parameter groups, a clip that bites, a scheduler, and a logged loss."""
-    weights = list(model.parameters())
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
     groups = [
         {"params": [w for w in weights if w.ndim > 1]},
         {"params": [w for w in weights if w.ndim < 2], "weight_decay": 0},
     ]
-    optimizer = take_over(torch.optim.AdamW(groups, **options))
+    optimizer = take_over(torch.optim.AdamW([group for group in groups if group["params"]], **options))
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-4, total_steps=5000)
 
     def step():

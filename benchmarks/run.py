@@ -4,6 +4,7 @@ import argparse
 import compileall
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -30,6 +31,16 @@ def job(command, suite, pattern, threads=1, label="", env=None):
 
 def local(ranks):
     return installation.launch_command(installation.find(), ranks)
+
+
+def shapes(pattern):
+    """The five shapes, and the geometric means of their times."""
+    rows = job(local(2), "shapes", pattern)
+    if len(rows) > 1:
+        means = {who: statistics.geometric_mean(row["seconds"][who] for row in rows) for who in rows[0]["seconds"]}
+        rows.append({"name": "their geometric mean", "seconds": means, "targets": {"FSDP2": 2}})
+        print(report.line(rows[-1]))
+    return rows
 
 
 def over_tcp(pattern):
@@ -67,7 +78,8 @@ def on_open_mpi(pattern):
 
 
 SECTIONS = {
-    "targets": lambda pattern: job(local(2), "targets", pattern),
+    "targets": lambda pattern: job(local(2), "targets", pattern) + job(local(2), "trainer", pattern),
+    "shapes": shapes,
     "threads": lambda pattern: job(local(1), "threads", pattern, threads=2),
     "startup": processes.startup,
     "memory": processes.memory,
@@ -86,14 +98,14 @@ SECTIONS = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)} or all (default: the first five)")
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)} or all (default: the first six)")
     parser.add_argument("--only", default="", metavar="PATTERN", help="the cases whose names match")
     parser.add_argument("--write-docs", action="store_true", help="put the results in docs/performance.md")
     args = parser.parse_args()
     compileall.compile_dir(HERE.parent / "shardparam", quiet=1)  # as installing does, and did for the peers
     results = {}
     everything = [name for name in SECTIONS if name != "gigabit"]  # which `links` includes
-    for name in everything if args.sections == ["all"] else args.sections or list(SECTIONS)[:5]:
+    for name in everything if args.sections == ["all"] else args.sections or list(SECTIONS)[:6]:
         print(name, flush=True)
         results[name] = SECTIONS[name](args.only)
     if args.write_docs:

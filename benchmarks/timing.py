@@ -49,6 +49,12 @@ class Loop(NamedTuple):
     timed_steps: int = 3  # after one that is not timed
 
 
+class Timed(NamedTuple):
+    """Work that times itself, and returns the seconds."""
+
+    run: Callable[[], float]
+
+
 def _time_loop(loop):
     COMM.Barrier()
     loop.step()
@@ -64,6 +70,8 @@ def _time_loop(loop):
 def _once(contender, repeats):
     if isinstance(contender, Loop):
         return _time_loop(contender)
+    if isinstance(contender, Timed):
+        return COMM.allreduce(contender.run(), MPI.MAX)
     prepare, function = contender if isinstance(contender, tuple) else (None, contender)
     total = 0.0
     if torch.get_num_threads() > 1:

@@ -3,6 +3,7 @@
 import gc
 import json
 import logging
+import os
 import re
 import sys
 import warnings
@@ -12,6 +13,7 @@ import cases_checkpoints  # noqa: F401
 import cases_collectives  # noqa: F401
 import cases_hosts  # noqa: F401
 import cases_init  # noqa: F401
+import cases_models  # noqa: F401
 import cases_rules  # noqa: F401
 import cases_steps  # noqa: F401
 import cases_torch  # noqa: F401
@@ -22,18 +24,19 @@ from timing import CASES, COMM, count_bytes, measure
 
 import shardparam as sp
 
-ORDER = [
-    f"cases_{name}"
-    for name in ("init", "steps", "rules", "collectives", "checkpoints", "training", "torch", "hosts", "backend")
-]
+ORDER = ["init", "steps", "rules", "collectives", "checkpoints", "training", "torch", "models", "hosts", "backend"]
 
 
 def main(suite, folder, pattern=""):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     sp.world()
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=COMM.rank, world_size=COMM.size)
-    for case in sorted(CASES, key=lambda case: ORDER.index(case.build.func.__module__)):
+    if suite == "trainer":
+        sp.torch.init_process_group()
+    else:
+        os.environ.update(RANK=str(COMM.rank), WORLD_SIZE=str(COMM.size), LOCAL_RANK="0")  # transformers reads them
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=COMM.rank, world_size=COMM.size)
+    for case in sorted(CASES, key=lambda case: ORDER.index(case.build.func.__module__.removeprefix("cases_"))):
         if suite in case.suites and re.search(pattern, case.name):
             gc.collect()
             contenders = case.build()
@@ -41,7 +44,7 @@ def main(suite, folder, pattern=""):
             row = {"name": case.name, "seconds": measure(contenders), "targets": case.targets}
             if case.size:
                 row["bytes"] = count_bytes(contenders, case.size)
-            elif suite not in ("targets", "threads"):
+            elif suite not in ("targets", "threads", "shapes", "trainer"):
                 row["targets"] = {}
             finish()
             del contenders, finish

@@ -71,14 +71,14 @@ def test_an_exact_run_has_the_same_bits_after_it_moves_to_fewer_ranks(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "option"), [("pipeline", "--stages"), ("experts", "--ep"), ("recommender", "--shards")]
+    ("name", "option"), [("pipeline", "--stages"), ("stages_and_experts", "--stages"), ("recommender", "--shards")]
 )
 def test_placed_examples_equal_one_process_and_resume_under_another_placement(name, option, tmp_path):
     def losses(how, ranks, size, steps, *words):
         out = jobs.passes(jobs.launch(how, ranks, EXAMPLES / f"{name}.py", option, size, "--steps", steps, *words))
         return [float(loss) for loss in re.findall(r"loss (\S+)", out)]
 
-    if name == "experts":
+    if name == "stages_and_experts":
         pytest.importorskip("torch")
     alone, first = losses("simulate", 1, 1, 30), losses("run", 4, 2, 20, "--checkpoint", tmp_path)
     assert first + losses("simulate", 3, 3, 30, "--checkpoint", tmp_path) == pytest.approx(alone, rel=1e-3)

@@ -1,5 +1,6 @@
 """Hugging Face models in a DDP script's loop: five shapes under each split, stages, experts, opening and `Trainer`."""
 
+import gc
 import shutil
 import tempfile
 import time
@@ -113,8 +114,8 @@ def tensor_parallel():
 
 
 def saved(model):
-    """A memory-backed folder, and the function that removes it."""
-    folder = COMM.bcast(None if COMM.rank else tempfile.mkdtemp(dir="/dev/shm"))
+    """A folder, whose files stay in the page cache, and the function that removes it."""
+    folder = COMM.bcast(None if COMM.rank else tempfile.mkdtemp())
     model.save_pretrained(folder, is_main_process=COMM.rank == 0)
     COMM.Barrier()
     return folder, lambda: COMM.rank or shutil.rmtree(folder)
@@ -172,7 +173,7 @@ def opening():
         model = CausalLM.from_pretrained(folder, distributed_config=DistributedConfig(fsdp_size=2))
         theirs(model.train(), batch).step()
 
-    return {"ours": our_start, "transformers": their_start, None: remove}
+    return {"ours": (gc.collect, our_start), "transformers": (gc.collect, their_start), None: remove}
 
 
 class _Stopwatch(transformers.TrainerCallback):

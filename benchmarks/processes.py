@@ -1,6 +1,7 @@
 """Benchmarks of whole processes: start-up, memory, commands, simulation and growth."""
 
 import functools
+import itertools
 import json
 import os
 import re
@@ -102,9 +103,27 @@ def memory():
         with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
             size, peak, limit = json.loads(output(program("sharded_memory", folder, layers, width, ranks=2)))
         yield limited(f"a sharded transformer of {size / 1e6:,.0f} M, all its memory", peak, limit, mib)
+    peak = float(output(program("linears_memory", ranks=4)))
+    yield limited("48 `Linear(2048, 2048)` sharded over 4 ranks", peak, 896, mib)
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        for width in 64, 1024:
+            output(program("write_mixtral", f"{folder}/{width}", width))
+        peaks, limit = json.loads(output(program("pretrained_memory", f"{folder}/64", f"{folder}/1024", ranks=2)))
+    for name, peak in zip(("opening a Mixtral of 220 M", "training it", "exporting it"), peaks):
+        yield limited(name, peak, limit, mib)
     for ranks in (2, 4):
         share = float(output(program("state_share", ranks=ranks)))
         yield limited(f"AdamW state per rank over one process's, {ranks} ranks", share, 1.001 / ranks, ratio)
+
+
+@section
+def sizing():
+    for number, split in itertools.product(range(5), ("sharded", "replicated")):
+        name, *figures = json.loads(output(program(number, split, ranks=2, script="sizing.py")))
+        for what, (said, found) in ("peak", figures[:2]), ("sent", figures[2:]):
+            shown = f"{mib(found / 2**20)}; `summary` says {mib(said / 2**20)}"
+            is_close = abs(said / found - 1) <= 0.15
+            yield {"name": f"{name}, {split}: {what}", "found": shown, "limit": "15%", "met": is_close}
 
 
 @section

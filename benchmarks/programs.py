@@ -1,6 +1,7 @@
 """The programs that processes.py starts: `programs.py FUNCTION [ARGUMENTS]`. Each imports only what it needs."""
 
 import json
+import math
 import os
 import re
 import sys
@@ -108,6 +109,62 @@ def sharded_memory(folder, layers, width):
     train(1, 64)  # loads Numba, and PyTorch's kernels
     peak, size = extra(lambda: train(int(layers), int(width))), 4 * sizes[1] / 2**20
     tell([sizes[1], peak, 4 * size / sp.world().size + 4 * size / int(layers) + 64])
+
+
+def linears_memory():
+    """The peak of the whole rise for 48 plain layers, whose freed gradients glibc would keep."""
+    import torch
+
+    import shardparam as sp
+
+    def train(width):
+        with sp.torch.lazy():
+            module = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(48)))
+        optimizer = sp.optim.AdamW(sp.from_torch(module, shard="dp"))
+        for _ in range(3):
+            module(torch.ones(8, width)).square().mean().backward()
+            optimizer.step()
+
+    train(8)
+    tell(extra(lambda: train(2048)))
+
+
+def write_mixtral(folder, width):
+    import transformers
+
+    sizes = {"hidden_size": int(width), "intermediate_size": int(width), "num_hidden_layers": 8, "vocab_size": 256}
+    transformers.logging.disable_progress_bar()
+    transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes)).save_pretrained(folder)
+
+
+def pretrained_memory(small, folder):
+    """A Mixtral's peaks up to the end of opening, training and exporting. The limit is that of `sharded_memory`,
+    and one converted tensor."""
+    import torch
+    import transformers
+
+    import shardparam as sp
+
+    def job(path):
+        with sp.torch.lazy():
+            model = transformers.AutoModelForCausalLM.from_pretrained(path)
+        params = sp.from_torch(model, shard="dp").init_data()
+        yield
+        optimizer, ids = sp.torch.shard_optimizer(torch.optim.AdamW(model.parameters())), torch.arange(8)[None]
+        for _ in range(2):
+            model(ids, labels=ids).loss.backward()
+            optimizer.step()
+        yield
+        sp.hf.save_pretrained(model, f"{path}-out")
+        sizes[:] = [4 * math.prod(p.shape) / 2**20 for p in params]
+        yield
+
+    transformers.logging.disable_progress_bar()
+    sizes = []
+    list(job(small))
+    steps, start = job(folder), status("VmRSS")
+    peaks = [status("VmRSS") - start + extra(lambda: next(steps)) for _ in range(3)]
+    tell([peaks, 4 * sum(sizes) / sp.world().size + 4 * sum(sizes) / 8 + max(sizes) + 64])
 
 
 def memory(folder, scale):

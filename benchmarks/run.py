@@ -89,6 +89,7 @@ SECTIONS = {
     "openmpi": on_open_mpi,
     "links": over_limited_links,
     "tcp": over_tcp,
+    "sizing": processes.sizing,
     "commands": processes.commands,
     "simulated": processes.simulated,
     "growth": processes.growth,

@@ -108,7 +108,8 @@ def from_torch(
     Args:
         module: a `torch.nn.Module`, which may have been built inside `sp.torch.lazy()`.
         mesh: the mesh whose axes the next arguments name. By default, one axis over the world. A part such
-            as `mesh.at(pp=1)` places a stage that was cut by hand.
+            as `mesh.at(pp=1)` places a stage that was cut by hand. An abstract mesh leaves the module alone, and
+            gives parameters whose `summary` is that of such a job.
         shard: the axis along which parameters, gradients and optimizer state are split (ZeRO-3).
         units: the modules, or classes of modules, that are each made whole while they run. By default, the members
             of the outermost `ModuleList`s and `Sequential`s.

@@ -4,9 +4,11 @@ This module needs only the standard library, since a rank runs it before NumPy l
 """
 
 import os
+import sys
 from collections.abc import Iterable, Mapping
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+_HUGE_TENSORS = "THP_MEM_ALLOC_ENABLE"
 _CHOSEN = "SHARDPARAM_CHOSEN"  # our choices, as in "OMP_NUM_THREADS=4 RANK=0"; launch/slurm.sbatch writes it too
 
 
@@ -19,6 +21,16 @@ def choose(values: Mapping[str, str]) -> None:
     """Set variables, and note that they are our choice."""
     os.environ.update(values)
     os.environ[_CHOSEN] = " ".join(f"{name}={value}" for name, value in {**_choices(), **values}.items())
+
+
+def choose_allocator() -> None:
+    """Has PyTorch put large tensors into huge pages, unless the user has said otherwise.
+
+    Those take far fewer page faults, and glibc keeps fewer of them once they are freed. PyTorch reads the variable
+    when it makes its first tensor.
+    """
+    if sys.platform == "linux" and _HUGE_TENSORS not in os.environ:
+        choose({_HUGE_TENSORS: "1"})
 
 
 def withdraw(names: Iterable[str]) -> None:

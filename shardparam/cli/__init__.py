@@ -30,6 +30,10 @@ def _integers(text: str) -> tuple[Any, ...]:
     return tuple(entry if len(entry) > 1 else entry[0] for entry in entries)
 
 
+def _times(text: str) -> int:
+    return 0 if text == "0" else _count(text)
+
+
 def _size(text: str) -> int:
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?", text.upper())):
         raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 500MB or 2GiB")
@@ -65,6 +69,8 @@ def _parser() -> argparse.ArgumentParser:
     where.add_argument("--hostfile", metavar="FILE", help="run on the hosts in this file: lines such as node1:4")
     run.add_argument("--ranks-per-host", type=_count, metavar="N", help="with --simulate: place so many on each host")
     run.add_argument("--mpi-arg", action="append", default=[], metavar="ARG", help="pass to mpiexec: --mpi-arg=-l")
+    run.add_argument("--restarts", type=_times, default=0, metavar="N", help="start a failed job again, up to N times")
+    run.add_argument("--profile", action="store_true", help="end with a table of each rank's time, traffic and memory")
     run.add_argument("-m", dest="module", action="store_true", help="the script is a module's name, as for python -m")
     run.add_argument("script", nargs=argparse.PARSER, help="the script and its arguments")
     command("doctor", "check the MPI, the launcher, the cores and shared memory")
@@ -110,6 +116,8 @@ def _dispatch(args: argparse.Namespace) -> int:
 
         if args.ranks_per_host and not args.simulate:
             _parser().error("--ranks-per-host needs --simulate; real ranks are placed by --hostfile")
+        if args.profile and args.simulate:
+            _parser().error("--profile needs real ranks; simulated ones take turns, so their times mean little")
         return run(args)
     if args.command == "doctor":
         from shardparam.cli.doctor import doctor

@@ -1,40 +1,23 @@
 """`inspect`, `verify`, `merge` and `diff`, which need no MPI."""
 
 import argparse
-import contextlib
 import json
 import math
 import os
-import sys
-from collections.abc import Iterator
 
 from shardparam.base.dtypes import named
 from shardparam.base.errors import CheckpointError
+from shardparam.base.progress import progress
 from shardparam.base.text import counted, size_text, table
 from shardparam.checkpoint.disk.system import as_path, file_errors
 from shardparam.checkpoint.format import manifest
-from shardparam.checkpoint.reading.catalog import Advance, Catalog, open_catalog
+from shardparam.checkpoint.reading.catalog import Catalog, open_catalog
 from shardparam.checkpoint.tools.diff import differences
 from shardparam.checkpoint.tools.merge import write_merged
 from shardparam.checkpoint.tools.model_folder import OriginalModel, with_wide_weights
 from shardparam.checkpoint.tools.outputs import renamed, select
 
 _MOST_SHOWN_OF_EXTRA = 2000  # characters; a generator's state has several times as many
-
-
-@contextlib.contextmanager
-def _progress(label: str, total: int) -> Iterator[Advance]:
-    """Show a bar for `total` bytes, if there is a terminal."""
-    if not sys.stderr.isatty():
-        yield lambda _: None
-        return
-    from rich.console import Console
-    from rich.progress import DownloadColumn, Progress
-
-    columns = (*Progress.get_default_columns(), DownloadColumn(binary_units=True))
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(label, total=total)
-        yield lambda done: bar.advance(task, done)
 
 
 def _described(catalog: Catalog) -> dict[str, object]:
@@ -80,7 +63,7 @@ def inspect(args: argparse.Namespace) -> int:
 def verify(args: argparse.Namespace) -> int:
     """Check every byte."""
     catalog = open_catalog(args.path)
-    with _progress("verifying", catalog.nbytes) as advance:
+    with progress("verifying", catalog.nbytes) as advance:
         problems = catalog.damage(advance)
     if problems:
         raise CheckpointError("\n".join(problems))
@@ -108,7 +91,7 @@ def merge(args: argparse.Namespace) -> int:
         if original:
             configuration = original.configuration(catalog, outputs)
     total = sum(output.entry.nbytes for output in outputs)
-    with _progress("merging", total) as advance:
+    with progress("merging", total) as advance:
         write_merged(outputs, as_path(args.out), args.max_shard_size, advance, configuration)
     is_folder = os.path.isdir(as_path(args.out))
     target = f"the folder {args.out}" if is_folder else args.out
@@ -128,7 +111,7 @@ def diff(args: argparse.Namespace) -> int:
     """Compare two paths, and return 1 if they differ."""
     first, second = open_catalog(args.first), open_catalog(args.second)
     total = sum(tensor.entry.nbytes for name, tensor in first.tensors.items() if name in second.tensors)
-    with _progress("comparing", total) as advance, file_errors("compare them"):
+    with progress("comparing", total) as advance, file_errors("compare them"):
         found = list(differences(first, second, args.atol, not args.without_optimizer, advance))
     compared, differing = counted(len(found), "tensor"), [difference for difference in found if difference.how]
     if not differing:

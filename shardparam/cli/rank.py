@@ -22,12 +22,14 @@ def _place_in_job() -> dict[str, str]:
 
 
 def main() -> None:
-    is_module, words, of_job, on_one_host = ast.literal_eval(sys.argv[1])
+    is_module, is_profiled, words, of_job, on_one_host = ast.literal_eval(sys.argv[1])
     place = _place_in_job()
     # Importing it would import the package, and so NumPy.
     choose_threads = runpy.run_path(str(Path(__file__).parents[1] / "base" / "environment.py"))["choose_threads"]
     choose_threads(int(place.get("LOCAL_WORLD_SIZE", 1)), os.getppid())
     from shardparam.base import environment
+    from shardparam.base.activity import OBSERVERS
+    from shardparam.cli import profile
     from shardparam.cli.script import load_script
     from shardparam.runtime import job
 
@@ -37,13 +39,17 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         # Whole lines, at once: progress shows, and ranks' lines do not mix.
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+    clock = OBSERVERS.start_clock() if is_profiled else None
     try:
         load_script(words, is_module)()
     except SystemExit as exit:
         code = exit.code
         if code and job.handles_exits():
             job.abort(f"exited with {code!r}", code if isinstance(code, int) and code % 256 else 1)
-        raise
+        if code:
+            raise
+    if clock:
+        profile.report(clock)
 
 
 if __name__ == "__main__":

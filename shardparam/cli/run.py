@@ -13,7 +13,8 @@ from typing import NoReturn
 import numpy as np
 
 from shardparam.base import ambient, environment
-from shardparam.cli import hostfile, installation, relay, rendezvous
+from shardparam.base.progress import HAS_TERMINAL
+from shardparam.cli import hostfile, installation, relay, rendezvous, restarts
 from shardparam.cli.script import load_script
 from shardparam.runtime import launcher
 from shardparam.runtime.process_state import ProcessState
@@ -102,13 +103,23 @@ def _become_mpiexec(args: argparse.Namespace, words: list[str]) -> NoReturn:
     of_job = {"WORLD_SIZE": str(args.ranks), "MASTER_PORT": str(rendezvous.free_port())}
     if len(given) < 2 and (hosts or args.mpi_arg or rendezvous.has_host_list(variables)):
         of_job |= rendezvous.ask_rank_0(launching(1), [host.name for host in hosts], variables)
+    of_job[HAS_TERMINAL] = "1" if sys.stderr.isatty() else ""
     on_one_host = {"MASTER_ADDR": rendezvous.LOOPBACK}
     # mpiexec splits its command line at a lone colon, so all this travels in one argument.
-    orders = repr([args.module, words, of_job | given, on_one_host | given])
+    orders = repr([args.module, args.profile, words, of_job | given, on_one_host | given])
     command = [*launching(args.ranks), sys.executable, "-P", _RANK, orders]
     if mpi.is_open_mpi:
         relay.start(args.ranks)
     os.execve(command[0], command, variables)
+
+
+def _once(args: argparse.Namespace, words: list[str]) -> list[str]:
+    """The same command, without `--restarts`."""
+    values = [("--ranks", args.ranks), ("--hostfile", args.hostfile), ("--ranks-per-host", args.ranks_per_host)]
+    options = [f"{name}={value}" for name, value in values if value] + [f"--mpi-arg={word}" for word in args.mpi_arg]
+    flags = {"--simulate": args.simulate, "--profile": args.profile, "-m": args.module}
+    options += [name for name, is_given in flags.items() if is_given]
+    return [sys.executable, "-P", "-m", "shardparam", "run", *options, "--", *words]
 
 
 def run(args: argparse.Namespace) -> int:
@@ -119,6 +130,8 @@ def run(args: argparse.Namespace) -> int:
         _check_file(args.hostfile)
     if (launch := launcher.launch()) and (launch.size or 1) > 1:
         sys.exit("shardparam: `run` starts the ranks itself; under mpirun or srun, start `python script.py`")
+    if args.restarts:
+        return restarts.supervise(_once(args, words), args.restarts)
     if args.simulate:
         return _simulated(args.ranks, args.ranks_per_host, words, args.module)
     _become_mpiexec(args, words)

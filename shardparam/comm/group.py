@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import xxhash
 
+from shardparam.base.activity import Activity, doing
 from shardparam.base.errors import CollectiveError
 from shardparam.base.ownership import Owner
 from shardparam.base.text import name_ranks
@@ -155,8 +156,9 @@ class Group:
         transport = self.transport
         transport.begin_call(call)
         try:
-            outcome = pass_notes(*args)
-            transport.flush_notes()
+            with doing(Activity.WAITING, "wait"):
+                outcome = pass_notes(*args)
+                transport.flush_notes()
         except BaseException:  # a note that is left over would be taken for that of the next call
             transport.break_off(call)
             raise

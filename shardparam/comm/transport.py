@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
 from shardparam.base import ambient
+from shardparam.base.activity import Activity, doing
 from shardparam.base.errors import CollectiveError
 from shardparam.comm.lanes import Job, Lane, Purpose, Span, Work
 from shardparam.comm.mail import Mail
@@ -128,9 +129,10 @@ class Transport(ABC):
     def run(self, work: Work) -> None:
         """In line."""
         try:
-            for posted in work:
-                if posted is not None:
-                    self.complete(posted)
+            with doing(Activity.MOVING, "transfer"):
+                for posted in work:
+                    if posted is not None:
+                        self.complete(posted)
         except BaseException:
             self.break_off(self.call)
             raise
@@ -138,7 +140,8 @@ class Transport(ABC):
     def run_as(self, call: str, work: Work) -> None:
         """In line, for a call that has no call check to name it."""
         self.call = call
-        self.run(work)
+        with doing(Activity.WAITING, "wait"):
+            self.run(work)
 
     def break_off(self, call: str) -> None:
         """A call has ended half way. Refuse further ones, which would take its messages for their own."""
@@ -147,7 +150,7 @@ class Transport(ABC):
     def finish_job(self, job: Job) -> None:
         """Wait for work in the background."""
         self.check_usable(job.call)
-        with self.home.owner.lock:
+        with self.home.owner.lock, doing(Activity.MOVING, "wait for a transfer"):
             self.call = job.call
             self.await_job(job)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardparam.base.activity import Activity, doing
 from shardparam.comm.group import Details
 from shardparam.gradients.reduction.buckets import Bucket
 from shardparam.gradients.reduction.reducer import Reducer
@@ -153,8 +154,9 @@ class Step:
         """The only stretch of a step in which values change. If it does not end well, they are marked as torn."""
         try:
             self._count(1)
-            for group, updates, rate in zip(self._groups, self._updates, self._rates):
-                group.updater.run(updates, group.settings.rows, rate)
+            with doing(Activity.UPDATING, "update"):
+                for group, updates, rate in zip(self._groups, self._updates, self._rates):
+                    group.updater.run(updates, group.settings.rows, rate)
             if self._plan.members.links:
                 self._tell_models()
             outcome = self._agree_on_outcome()

@@ -24,6 +24,15 @@ def _check_axes(value: Any, what: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+class Residence(NamedTuple):
+    """When a module's weight is whole."""
+
+    axis: str | None = None  # along which it is sharded
+    unit: int = 0  # with whose other weights it is fetched
+    is_kept: bool = False  # from its forward to its backward, while other units come and go
+    fetches: int = 0  # for each micro-batch
+
+
 class Settings(NamedTuple):
     """What a parameter asks of its optimizer."""
 
@@ -103,6 +112,7 @@ class Parameter(Variable):
     __slots__ = ("gradient",)
     gradient: Gradient
     settings = _DEFAULTS
+    residence: Residence | None = None  # of a PyTorch module's weight, for `summary`
     persistable = True
     _UNNAMED = "Parameter"
     _stop_gradient = False  # it is always set, so no suggestion is taken

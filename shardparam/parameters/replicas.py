@@ -10,6 +10,7 @@ import numpy as np
 
 from shardparam.base import allocation
 from shardparam.base.errors import CollectiveError
+from shardparam.base.progress import progress
 from shardparam.comm.exchange import Exchange, FromRoot
 from shardparam.comm.group import Details
 from shardparam.comm.plan import Plan, broadcast_edges
@@ -103,6 +104,10 @@ def initialize(members: Members) -> None:
     for batch in _in_batches([slices[i] for i in np.flatnonzero(found.first == _WHOLE)]):
         _scatter(members, batch)
     derived = []
+    stored = [slice for slice in slices if slice.array is None and slice.recipe and slice.recipe.init.source]
+    with progress("loading", sum(math.prod(s.shape) * s.dtype.itemsize for s in stored), members.world.rank) as advance:
+        for slice in stored:
+            advance(slice.materialize().nbytes)
     for slice in slices:
         if slice.array is None and slice.recipe and isinstance(recipe := slice.recipe.init, Derived):
             derived.append((slice, recipe))

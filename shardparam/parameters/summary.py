@@ -12,6 +12,7 @@ from shardparam.base.text import counted, size_text, table
 from shardparam.layout.layout import Layout
 from shardparam.layout.placement import Placement
 from shardparam.parameters.members import Members
+from shardparam.parameters.step_costs import step_costs
 from shardparam.parameters.variable import Variable
 from shardparam.slices.link import by_link
 
@@ -23,11 +24,14 @@ class Summary(str):
     gradient_bytes: int
     state_bytes: int
     total_bytes: int
+    peak_bytes: int  # with the units in flight, and without activations
+    sent_bytes: int  # for the parameters and gradients, in a step of one micro-batch
 
-    def __new__(cls, text: str, totals: tuple[int, ...] = (0, 0, 0)) -> Self:
+    def __new__(cls, text: str, totals: tuple[int, ...] = (0, 0, 0), step: tuple[int, int] = (0, 0)) -> Self:
         summary = super().__new__(cls, text)
         summary.parameter_bytes, summary.gradient_bytes, summary.state_bytes = totals
         summary.total_bytes = sum(totals)
+        summary.peak_bytes, summary.sent_bytes = step
         return summary
 
     def __repr__(self) -> str:
@@ -82,5 +86,8 @@ def summarize(members: Members, optimizer: Any) -> Summary:
         f"{table(rows, right=3)}\n{values:,} values on {counted(ranks, 'rank')}: "
         f"at most {size_text(sum(totals))} per rank"
     )
+    step = step_costs(placements, state, ranks)
+    if any(parameter.residence for parameter in members.parameters):
+        sizes_text += f"\na step takes {size_text(step[0])} besides its activations, and sends {size_text(step[1])}"
     models = filter(None, (link.describe() for link in by_link(members.slices)))
-    return Summary("\n\n".join([sizes_text, *models]), tuple(totals))
+    return Summary("\n\n".join([sizes_text, *models]), tuple(totals), step)

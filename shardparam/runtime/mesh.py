@@ -81,6 +81,10 @@ class Mesh:
         return self._world is not None and self._grid.holds(self._world.rank)
 
     @property
+    def is_abstract(self) -> bool:
+        return self._world is None
+
+    @property
     def is_part(self) -> bool:
         return self._grid.part is not None
 

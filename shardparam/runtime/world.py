@@ -44,6 +44,7 @@ def _find_world(so_far: Communicator | None) -> Communicator:
 
 def prepare_rank() -> None:
     """Called on import. A rank may fail, or start workers, before it joins, while the others wait in `MPI_Init`."""
+    environment.choose_allocator()
     workers.inherited_identity()
     launch = launcher.launch()
     if launch:

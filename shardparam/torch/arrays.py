@@ -82,3 +82,8 @@ def digest_of_arguments(args: Any, kwargs: Any) -> int:
         elif isinstance(leaf, numbers.Number | str) and not isinstance(leaf, bool):
             digest.update(repr(leaf).encode())
     return digest.intdigest()
+
+
+def with_subclasses(cls: type) -> list[type]:
+    children: list[type] = cls.__subclasses__()
+    return [cls, *(found for child in children for found in with_subclasses(child))]

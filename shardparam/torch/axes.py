@@ -46,8 +46,6 @@ class Axes(NamedTuple):
             raise ValueError(f"{named} names an axis twice; only experts can share one, with shard or tensor_parallel")
         if mesh.is_part and "pipeline" in named:
             raise ValueError(f"pipeline needs a whole mesh, not {mesh}, which is for a stage that was cut by hand")
-        if not mesh.is_part:
-            mesh[()]  # refuses an abstract one
         return cls(mesh, **options)
 
     def size(self, axis: str) -> int:
@@ -83,6 +81,6 @@ class Axes(NamedTuple):
             entries[next((d for d, size in enumerate(sizes) if size >= ranks), sizes.index(max(sizes)))] += (shard,)
         partial = (self.pipeline,) if self.pipeline and len(stages) > 1 and tensor.is_floating_point() else ()
         routed = (self.experts,) if is_experts and self.experts and self.experts != self.tensor_parallel else ()
-        if not (any(entries) or mesh.is_part or partial):
+        if not (any(entries) or mesh.is_part or mesh.is_abstract or partial):
             return Place()
         return Place(mesh.layout(*entries), shard is not None, partial, routed)

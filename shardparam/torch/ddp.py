@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from shardparam.torch.arrays import with_subclasses
 from shardparam.torch.guards import gradient_of
 
 
@@ -27,18 +28,13 @@ def _watch_new_wrappers() -> None:
     torch.nn.modules.module.register_module_module_registration_hook(_on_submodule)
 
 
-def _with_subclasses(cls: type) -> list[type]:
-    children: list[type] = cls.__subclasses__()
-    return [cls, *(found for child in children for found in _with_subclasses(child))]
-
-
 def refuse_ddp(module: Any) -> None:
     """Raises if a DDP has any of the module's weights, and has any that is given them later raise."""
     _watch_new_wrappers()
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         weights = set(map(id, module.parameters()))
         # A module knows nothing of its wrapper, but each wrapper refers to its class.
-        for found in gc.get_referrers(*_with_subclasses(DistributedDataParallel)):
+        for found in gc.get_referrers(*with_subclasses(DistributedDataParallel)):
             is_wrapper = issubclass(type(found), DistributedDataParallel) and hasattr(found, "module")
             if is_wrapper and not weights.isdisjoint(map(id, found.parameters())):
                 raise _refusal()

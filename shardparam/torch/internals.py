@@ -44,6 +44,10 @@ def count_users(storage: Any) -> int:
     return _storage_uses(storage._cdata)  # noqa: SLF001
 
 
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled  # noqa: SLF001
+
+
 def is_in_backward() -> bool:
     return backward_number() != -1
 

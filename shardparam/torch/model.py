@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from shardparam.base.activity import OBSERVERS
 from shardparam.base.addresses import address
 from shardparam.base.dtypes import as_array
 from shardparam.base.errors import WrongTypeError, check_flag
@@ -12,7 +13,7 @@ from shardparam.comm.group import Details
 from shardparam.hf import generation
 from shardparam.init.initializer import FromArray
 from shardparam.init.meta import MetaTensor, initializer
-from shardparam.parameters.parameter import Parameter
+from shardparam.parameters.parameter import Parameter, Residence
 from shardparam.parameters.parameter_tuple import ParameterTuple
 from shardparam.parameters.variable import Variable
 from shardparam.runtime.world import world
@@ -24,7 +25,7 @@ from shardparam.torch.construction.storage import recipe_of
 from shardparam.torch.ddp import refuse_ddp
 from shardparam.torch.experts import SplitExperts, find_experts, weights_of
 from shardparam.torch.guards import Guard, find_guard, gradient_of, set_own_grad
-from shardparam.torch.internals import ignoring_subclasses
+from shardparam.torch.internals import ignoring_subclasses, is_profiling
 from shardparam.torch.inventory import Entry, Kind, refuse_overlaps, take_inventory
 from shardparam.torch.module_link import ModuleLink, Tie
 from shardparam.torch.pipeline.partition import Partition, without_small_lists
@@ -39,6 +40,8 @@ from shardparam.torch.tensor_parallel.axis import Axis
 from shardparam.torch.tensor_parallel.plan import Plan
 from shardparam.torch.tensor_parallel.split_module import SplitModule
 
+OBSERVERS.use_profiler(is_profiling, torch.profiler.record_function)
+
 
 class _Borrowed(FromArray):
     """A tensor's values until they are cut, without a copy."""
@@ -50,7 +53,7 @@ class _Borrowed(FromArray):
 class _Splits:
     """How a module is to be split. Making it checks everything, and changes nothing."""
 
-    def __init__(self, module: Any, axes: Axes, units: Any, plan: Any, stages: Any) -> None:
+    def __init__(self, module: Any, axes: Axes, units: Any, plan: Any, stages: Any, regather: bool) -> None:
         self.axes = axes
         self.units = choose_units(module, units) if axes.shard or axes.pipeline else []
         self.plan = Plan(module, plan, axes.size(axes.tensor_parallel)) if axes.tensor_parallel else None
@@ -58,6 +61,9 @@ class _Splits:
         self.partition = Partition(module, staged, axes.size(axes.pipeline), stages) if axes.pipeline else None
         self.experts = find_experts(module) if axes.experts else []
         self._holders = self.partition.holders() if self.partition else {}
+        self._owners = owners_of_weights(module, self.units)
+        self._numbers, self._root = {unit: k for k, unit in enumerate([*self.units, module])}, module
+        self._regather = regather
         self._stacked = {id(weight) for experts in self.experts for weight in weights_of(experts).values()}
 
     def place_of(self, entry: Entry) -> Place:
@@ -69,8 +75,16 @@ class _Splits:
         dim = self.plan.dims.get(key) if self.plan else None
         return self.axes.place_of_weight(tensor, self._holders.get(key, ()), dim, key in self._stacked)
 
+    def residence_of(self, entry: Entry, place: Place) -> Residence:
+        if not place.is_sharded:
+            return Residence()
+        unit = self._owners[id(entry.tensor)]
+        is_kept = unit is self._root or not self._regather
+        is_last = self._numbers[unit] == len(self.units) - 1  # its backward follows its forward
+        return Residence(self.axes.shard, self._numbers[unit], is_kept, 1 if is_kept or is_last else 2)
 
-def _member(entry: Entry, place: Place) -> Variable:
+
+def _member(entry: Entry, place: Place, is_sized_only: bool) -> Variable:
     """Lazy if its tensor is or if it is to be cut, and else in the tensor's own memory."""
     name, tensor, recipe, layout = entry.names[0], entry.tensor, recipe_of(entry.tensor), place.layout
     shape, dtype = tuple(tensor.shape), numpy_dtype(tensor.dtype, repr(name))
@@ -83,7 +97,7 @@ def _member(entry: Entry, place: Place) -> Variable:
         member = Parameter(declared, name, layout=layout, partial_grad=place.partial_grad, routed=place.routed)
     else:
         member = Variable(declared, name, persistable=True, layout=layout)
-    if value is None:
+    if value is None and not is_sized_only:
         if not tensor.is_contiguous():
             tensor.data = tensor.data.contiguous()
         member.slice.borrow(as_array(tensor, repr(name)))
@@ -197,10 +211,15 @@ def from_torch(
     entries = take_inventory(module)
     _refuse_second_call(entries)
     refuse_overlaps(entries)
-    splits, members = _Splits(module, axes, units, plan, stages), dict[Variable, Tie]()
+    splits, members = _Splits(module, axes, units, plan, stages, regather), dict[Variable, Tie]()
     for entry in entries:
-        member = _member(entry, place := splits.place_of(entry))
-        members[member] = Tie(entry, is_sharded=place.is_sharded and member.is_local, is_elsewhere=not member.is_local)
+        member = _member(entry, place := splits.place_of(entry), is_sized_only=axes.mesh.is_abstract)
+        if isinstance(member, Parameter):
+            member.residence = splits.residence_of(entry, place)
+        is_local = axes.mesh.is_abstract or member.is_local
+        members[member] = Tie(entry, is_sharded=place.is_sharded and is_local, is_elsewhere=not is_local)
+    if axes.mesh.is_abstract:  # they serve only to be sized
+        return ParameterTuple(list(members))
     borrowed = {member for member in members if isinstance(member.init_mode, _Borrowed)}
     is_pretrained = any((guard := find_guard(entry.tensor)) and guard.is_made_on_use for entry in entries)
     link = _link(module, members, axes)

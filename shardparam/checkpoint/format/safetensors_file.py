@@ -15,6 +15,7 @@ import xxhash
 
 from shardparam.base.dtypes import NAMES, named
 from shardparam.base.errors import CheckpointError
+from shardparam.base.progress import Advance, ignore
 from shardparam.checkpoint.disk.system import sync_file
 from shardparam.layout.boxes import Shape
 
@@ -171,13 +172,15 @@ def block_checksums(arrays: Iterable[np.ndarray]) -> list[str]:
     return checksums
 
 
-def write_file(path: str, entries: list[Entry], metadata: dict[str, str], arrays: Iterable[np.ndarray]) -> Checksums:
+def write_file(
+    path: str, entries: list[Entry], metadata: dict[str, str], arrays: Iterable[np.ndarray], advance: Advance = ignore
+) -> Checksums:
     """Durably write a new file. `arrays` are contiguous, and together hold the entries' bytes in order."""
     head, blocks = _encode_header(entries, metadata), list[str]()
     with open(path, "xb", buffering=1 << 16) as file:
         file.write(head)
         for stretch in _hashed(arrays, blocks):
-            file.write(stretch)
+            advance(file.write(stretch))
         file.flush()
         sync_file(file.fileno())
     return Checksums(len(head) + sum(entry.nbytes for entry in entries), xxhash.xxh3_64_hexdigest(head), blocks)

@@ -1,23 +1,21 @@
 """`Catalog`: what a path holds, as whole tensors, whichever files their pieces lie in."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardparam.base.errors import CheckpointError
+from shardparam.base.progress import Advance, ignore
 from shardparam.checkpoint.disk.system import file_errors
 from shardparam.checkpoint.format.names import STATE_PREFIX
-from shardparam.checkpoint.format.safetensors_file import BLOCK_BYTES, STATE_KEY, Entry
+from shardparam.checkpoint.format.safetensors_file import STATE_KEY, Entry
 from shardparam.checkpoint.reading.pieces import Listing, PieceTable, list_pieces
 from shardparam.checkpoint.reading.reads import Conversion, Read, check_blocks, plan_reads, run_reads
 from shardparam.checkpoint.reading.source import Source, open_source
 from shardparam.hf.quantization import Quantization, Scale
 from shardparam.layout.boxes import Box, Shape, shape_of, whole
-
-_BLOCKS_AT_ONCE = 64
-Advance = Callable[[int], object]  # is told of each number of bytes that is done, for a progress bar
 
 
 class Tensor(NamedTuple):
@@ -94,16 +92,13 @@ class Catalog:
     def nbytes(self) -> int:
         return sum(tensor.entry.nbytes for tensor in self.tensors.values())
 
-    def damage(self, advance: Advance = lambda _: None) -> list[str]:
+    def damage(self, advance: Advance = ignore) -> list[str]:
         """Check every block, and say what is wrong with each file that is damaged."""
         problems = []
         for file in self.source.files():
             try:
                 with file_errors(f"read {file.path}"):
-                    for first in range(0, len(file.blocks), _BLOCKS_AT_ONCE):
-                        blocks = [(file, block) for block in file.blocks[first : first + _BLOCKS_AT_ONCE]]
-                        check_blocks(blocks)
-                        advance(len(blocks) * BLOCK_BYTES)
+                    check_blocks([(file, block) for block in file.blocks], advance)
             except CheckpointError as error:
                 problems.append(str(error))
         return problems

@@ -1,6 +1,7 @@
 """`load`: the ranks open one save, each plans and checks its reads, and only when all agree do variables change."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,16 +12,18 @@ from shardparam.base import allocation
 from shardparam.base.casts import is_float
 from shardparam.base.dtypes import FLOATS
 from shardparam.base.errors import CheckpointError, WrongTypeError, check_flag
+from shardparam.base.progress import Advance, progress
 from shardparam.base.text import first_few
 from shardparam.checkpoint.contents import Contents, finish_background_save, paused_garbage_collection
 from shardparam.checkpoint.disk.held_file import Replaced
 from shardparam.checkpoint.format.manifest import layout_record
 from shardparam.checkpoint.format.names import STATE_PREFIX, layerwise_copy, split_state_name
+from shardparam.checkpoint.format.safetensors_file import BLOCK_BYTES
 from shardparam.checkpoint.reading import pieces
 from shardparam.checkpoint.reading.catalog import Catalog, Tensor
 from shardparam.checkpoint.reading.converted import Converted
 from shardparam.checkpoint.reading.matching import Matcher
-from shardparam.checkpoint.reading.reads import Read, check_blocks, check_reads, divide_blocks, run_reads
+from shardparam.checkpoint.reading.reads import Block, Read, check_blocks, check_reads, divide_blocks, run_reads
 from shardparam.checkpoint.reading.source import ATTEMPTS, Source, open_source
 from shardparam.comm.group import Details
 from shardparam.layout.boxes import Shape, whole
@@ -229,41 +232,47 @@ class _Plan:
         """Collective over the world: run the reads. Nothing is overwritten before every rank has checked all of its."""
         contents, world = self._contents, self._contents.world
         world.agree(f"load of the files {self._digest}")  # a path on local disks may hold different models
-        doubtful = [read for read in self._in_place if read.conversion.can_fail]
         plain = [read for read in self._in_place if not read.conversion.can_fail]
         files, begin = {read.file for read in self._in_place}, world.rank / world.size
-        with contextlib.ExitStack() as leases:
+        with contextlib.ExitStack() as held:
             for file in files:
-                leases.enter_context(file.held.leased())
+                held.enter_context(file.held.leased())
             blocks = divide_blocks(world.among(world.transport.neighbours), plain)
-
-            def check() -> None:
-                check_blocks(blocks)
-                check_reads(doubtful, begin)
-                run_reads(self._to_fresh, begin)
-                for v, tensor in self._converted.items():
-                    if v in self._fresh:
-                        tensor.read_into(self._fresh[v], v.slices)
-                    elif tensor.can_fail(v.dtype):
-                        tensor.read(v.slices, v.dtype)
-
-            def overwrite() -> None:
-                run_reads(self._in_place, begin)
-                for v, tensor in self._converted.items():
-                    if v not in self._fresh:
-                        tensor.read_into(v.slice.values("load"), v.slices)
-
+            advance = held.enter_context(progress("loading", self._nbytes() + len(blocks) * BLOCK_BYTES, world.rank))
             leased = [file for file in files if file.held.is_leased()]
-            contents.together("checking", check)
+            contents.together("checking", lambda: self._check(blocks, begin, advance))
             for file in leased:
                 file.trust()
             try:
-                contents.together("reading", overwrite)
+                contents.together("reading", lambda: self._overwrite(begin, advance))
             except BaseException as error:
                 for key, v in contents.variables.items():
                     if v.is_init and key not in self._missing:
                         v.slice.set_interim(torn_by("a load", error))
                 raise
+
+    def _nbytes(self) -> int:
+        converted = sum(math.prod(v.slice_shape) * v.dtype.itemsize for v in self._converted)
+        return converted + sum(read.target.nbytes for read in (*self._to_fresh, *self._in_place))
+
+    def _check(self, blocks: list[Block], begin: float, advance: Advance) -> None:
+        """Raises whatever overwriting would, and fills the memory that nobody sees yet."""
+        check_blocks(blocks, advance)
+        check_reads([read for read in self._in_place if read.conversion.can_fail], begin)
+        run_reads(self._to_fresh, begin, advance)
+        for v, tensor in self._converted.items():
+            if v in self._fresh:
+                tensor.read_into(self._fresh[v], v.slices)
+                advance(self._fresh[v].nbytes)
+            elif tensor.can_fail(v.dtype):
+                tensor.read(v.slices, v.dtype)
+
+    def _overwrite(self, begin: float, advance: Advance) -> None:
+        run_reads(self._in_place, begin, advance)
+        for v, tensor in self._converted.items():
+            if v not in self._fresh:
+                tensor.read_into(values := v.slice.values("load"), v.slices)
+                advance(values.nbytes)
 
     def finish(self) -> None:
         """Collective over the world: mark what was loaded, and initialize the rest."""

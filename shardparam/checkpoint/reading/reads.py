@@ -12,6 +12,7 @@ from shardparam.base import threads
 from shardparam.base.casts import can_lose, first_lost
 from shardparam.base.dtypes import widened
 from shardparam.base.errors import CheckpointError
+from shardparam.base.progress import Advance, ignore
 from shardparam.checkpoint.format.safetensors_file import BLOCK_BYTES
 from shardparam.checkpoint.reading.checked_file import CheckedFile
 from shardparam.comm.group import Group
@@ -126,10 +127,15 @@ def _in_file_order(reads: list[Read], begin: float) -> list[Read]:
     return reads[first:] + reads[:first]
 
 
-def run_reads(reads: list[Read], begin: float = 0) -> None:
+def run_reads(reads: list[Read], begin: float = 0, advance: Advance = ignore) -> None:
     """Fill the reads' targets, beginning at this fraction of the way through the files."""
+
+    def run(read: Read, buffer: np.ndarray) -> None:
+        read.run(buffer)
+        advance(read.target.nbytes)
+
     reads = _in_file_order(reads, begin)
-    _in_threads(reads, Read.run, [len(read.span) for read in reads])
+    _in_threads(reads, run, [len(read.span) for read in reads])
 
 
 def check_reads(reads: list[Read], begin: float = 0) -> None:
@@ -138,9 +144,13 @@ def check_reads(reads: list[Read], begin: float = 0) -> None:
     _in_threads(reads, Read.values, [len(read.span) for read in reads])
 
 
-def check_blocks(blocks: list[Block]) -> None:
+def check_blocks(blocks: list[Block], advance: Advance = ignore) -> None:
     """Raise if a block does not match its checksum."""
-    _in_threads(blocks, lambda block, buffer: block[0].read_block(block[1], buffer.data), [BLOCK_BYTES] * len(blocks))
+
+    def check(block: Block, buffer: np.ndarray) -> None:
+        advance(len(block[0].read_block(block[1], buffer.data)))
+
+    _in_threads(blocks, check, [BLOCK_BYTES] * len(blocks))
 
 
 def divide_blocks(host: Group, reads: list[Read]) -> list[Block]:

@@ -10,7 +10,8 @@ import numpy as np
 from shardparam.base import pages
 from shardparam.base.addresses import address
 from shardparam.base.dtypes import float32
-from shardparam.checkpoint.reading.catalog import Advance, Catalog
+from shardparam.base.progress import Advance
+from shardparam.checkpoint.reading.catalog import Catalog
 from shardparam.layout.boxes import chunks
 
 _CHUNK_ELEMENTS = 1 << 19

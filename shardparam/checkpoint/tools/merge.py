@@ -12,11 +12,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from shardparam.base.errors import CheckpointError
+from shardparam.base.progress import Advance
 from shardparam.checkpoint.disk import system
 from shardparam.checkpoint.disk.lock import locked
 from shardparam.checkpoint.format.names import is_checkpoint_file
 from shardparam.checkpoint.format.safetensors_file import STATE_KEY, in_file_order, write_file
-from shardparam.checkpoint.reading.catalog import Advance
 from shardparam.checkpoint.reading.reads import Read, run_reads
 from shardparam.checkpoint.tools.model_folder import Configuration
 from shardparam.checkpoint.tools.outputs import Output
@@ -127,7 +127,7 @@ def _chunks(outputs: list[Output]) -> Iterator[_Chunk]:
     yield chunk
 
 
-def _filled(outputs: list[Output], advance: Advance) -> Generator[np.ndarray, None, None]:
+def _filled(outputs: list[Output]) -> Generator[np.ndarray, None, None]:
     """The bytes of each chunk. The next one is filled while the caller writes this one."""
     with ThreadPoolExecutor(1) as reader:
         started = (reader.submit(chunk.fill) for chunk in _chunks(outputs))
@@ -135,7 +135,6 @@ def _filled(outputs: list[Output], advance: Advance) -> Generator[np.ndarray, No
         while current:
             following = next(started, None)
             yield current.result()
-            advance(current.result().nbytes)
             current = following
 
 
@@ -144,5 +143,5 @@ def _write_weights(path: str, outputs: list[Output], advance: Advance) -> None:
     metadata = {"format": "pt"}
     if any(output.is_state for output in outputs):
         metadata[STATE_KEY] = "1"
-    with contextlib.closing(_filled([by_name[entry.name] for entry in entries], advance)) as arrays:
-        write_file(path, entries, metadata, arrays)
+    with contextlib.closing(_filled([by_name[entry.name] for entry in entries])) as arrays:
+        write_file(path, entries, metadata, arrays, advance)

@@ -5,6 +5,7 @@ import os
 from typing import Any, NamedTuple
 
 from shardparam.base.errors import CheckpointError, WrongTypeError, check_flag
+from shardparam.base.progress import progress
 from shardparam.checkpoint.contents import Contents, finish_background_save, paused_garbage_collection
 from shardparam.checkpoint.format import tagged_json
 from shardparam.checkpoint.writing.background import BackgroundSave
@@ -82,7 +83,9 @@ def _save(around: Around, path: Any, members: Members, optimizer: Any, extra: An
         shard = contents.together("planning", plan)
         if not wait:
             return _start(contents, BackgroundSave(world, contents.path, folder, shard, staging))
-        checksums = world.collect("save: the checksums", contents.together("writing", lambda: shard.write(folder)))
+        with progress("saving", shard.nbytes, world.rank) as advance:
+            written = contents.together("writing", lambda: shard.write(folder, advance))
+        checksums = world.collect("save: the checksums", written)
         contents.together("committing", lambda: staging.commit(checksums) if staging else None)
         return None
     except BaseException as error:

@@ -12,6 +12,7 @@ from shardparam.base import allocation, pages
 from shardparam.base.addresses import address
 from shardparam.base.errors import CheckpointError
 from shardparam.base.ownership import Owner
+from shardparam.base.progress import Advance, ignore
 from shardparam.checkpoint.contents import Contents
 from shardparam.checkpoint.disk.held_file import hold_file
 from shardparam.checkpoint.format import manifest, names
@@ -124,7 +125,11 @@ class Shard:
             self._refuse_changes(all(pages.are_equal(address(a), at + start, a.nbytes) for a, start in pairs))
         self._snapshot = snapshot
 
-    def write(self, folder: str) -> Checksums:
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self._entries)
+
+    def write(self, folder: str, advance: Advance = ignore) -> Checksums:
         """Durably write the file into a folder, and read its header back."""
         offsets = {name: {"saved_offsets": [side.start for side in p.stored]} for name, p in self._pieces.items()}
         metadata = {"format": "pt", "shardparam": str(manifest.VERSION), SHARDING_KEY: json.dumps(offsets)}
@@ -134,9 +139,9 @@ class Shard:
             allocation.lend_back(snapshot)
             _SPARE_SNAPSHOTS[self._owner] = snapshot
         elif not self._is_exposed:
-            checksums = write_file(path, self._entries, metadata, self._arrays())
+            checksums = write_file(path, self._entries, metadata, self._arrays(), advance)
         else:
-            checksums = write_file(path, self._entries, metadata, _copied_blocks(self._arrays()))
+            checksums = write_file(path, self._entries, metadata, _copied_blocks(self._arrays()), advance)
             self._refuse_changes(block_checksums(self._arrays()) == checksums.blocks)
         with reading_back():
             CheckedFile(path, hold_file(path), checksums, RecentBlocks())

@@ -11,6 +11,7 @@ import torch
 
 from shardparam.base.dtypes import as_array
 from shardparam.base.errors import CheckpointError, CollectiveError, WrongTypeError, check_flag
+from shardparam.base.progress import progress
 from shardparam.checkpoint.disk.system import as_path
 from shardparam.checkpoint.format.safetensors_file import Entry, in_file_order, write_file
 from shardparam.hf import internals
@@ -137,7 +138,8 @@ def write_tensors(tensors: dict[str, Any], path: Any, metadata: dict[str, str] |
         entry = Entry.of(name, numpy_dtype(tensor.dtype, repr(name)), tuple(tensor.shape))
         by_sources.setdefault(_sources_of(tensor), []).append(entry)
     entries = in_file_order(entry for group in by_sources.values() for entry in group)
-    write_file(os.fspath(path), entries, metadata or {}, _values([tensors[entry.name] for entry in entries]))
+    with progress("exporting", sum(entry.nbytes for entry in entries)) as advance:
+        write_file(os.fspath(path), entries, metadata or {}, _values([tensors[e.name] for e in entries]), advance)
     if (written := _written.get()) is not None:
         written.add(os.fspath(path))
 

@@ -16,7 +16,7 @@ from shardparam.hf.pretrained import opening_with
 from shardparam.init.distributions import Law
 from shardparam.init.initializer import Initializer
 from shardparam.init.streams import mix
-from shardparam.torch.arrays import tensors_in
+from shardparam.torch.arrays import tensors_in, with_subclasses
 from shardparam.torch.construction.lazy_weight import guard_lazy_weight
 from shardparam.torch.construction.origins import note_flow
 from shardparam.torch.construction.pretrained import PretrainedModels
@@ -307,8 +307,10 @@ def _lazy_storages_of(tensors: list[Any]) -> list[LazyStorage]:
 def _finish(tracker: Tracker, spool: Spool, pretrained: list[Any]) -> None:
     """Guard the weights, and materialize whatever else is still wanted, such as buffers."""
     views: dict[LazyStorage, list[Any]] = {storage: [] for storage in tracker.storages()}
-    for found in gc.get_objects():  # a copied module's parameters pass through no hook
-        if issubclass(type(found), torch.Tensor) and (storage := lazy_storage_of(found)) in views:
+    classes = set(with_subclasses(torch.Tensor))
+    # A copied module's parameters pass through no hook.
+    for found in [found for found in gc.get_objects() if type(found) in classes]:
+        if (storage := lazy_storage_of(found)) in views:
             views[storage].append(found)
     made_on_use = set(map(id, pretrained))
     for storage, tensors in views.items():

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardparam.base.activity import Activity, doing
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.group import Details
 from shardparam.gradients.accumulation.accumulator import samples_of
@@ -253,7 +254,8 @@ class ModuleGradients:
         offers = [gradient.offer(samples.section) for gradient in self.gradients]
         reduction = reducer.survey(offers, "the reduction for weight.grad", details, samples, turn=self._reads)
         record = OVER_REPLICAS._replace(assumed=frozenset([_READ] if samples.weight is None else []))
-        self._last_read.make(self.gradients, reduction, record)
+        with doing(Activity.MOVING, "reduce"):
+            self._last_read.make(self.gradients, reduction, record)
 
 
 def _kept_view(gradient: WeightGradient) -> RuntimeError:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardparam.base.activity import Activity, doing
 from shardparam.comm.group import Details
 from shardparam.comm.lanes import Job
 from shardparam.gradients.sharding.prefetch import Fetcher
@@ -155,7 +156,8 @@ class Unit:
             self._drop()
 
     def _fetch(self, call: str, is_kept_good: bool) -> None:
-        self._fetcher.fetch(self._plan.group, call, keep=is_kept_good)
+        with doing(Activity.MOVING, "fetch"):
+            self._fetcher.fetch(self._plan.group, call, keep=is_kept_good)
         self._fetcher.memory.attach()
         self._is_fetched = True
         if self._versions:
@@ -240,5 +242,6 @@ class Unit:
     def _reduce_scatter(self, made: list[Any], call: str) -> None:
         loop, siblings = self._plan.running_loop(), self._siblings
         assumed = siblings.assumed if loop else siblings.assumed | {_UNWEIGHTED}
-        self._plan.reduce_scatter(made, call, loop.pass_weight if loop else None, assumed, are_ours=True)
+        with doing(Activity.MOVING, "reduce"):
+            self._plan.reduce_scatter(made, call, loop.pass_weight if loop else None, assumed, are_ours=True)
         siblings.note_backward()

@@ -10,9 +10,10 @@ import torch
 from shardparam.comm.communicator import Communicator
 from shardparam.hf import parallelism as hf
 from shardparam.layout.boxes import cut
+from shardparam.torch.arrays import tensors_in
 from shardparam.torch.collectives import exchange, unwatched
 from shardparam.torch.guards import SLICE_ONLY, Guard
-from shardparam.torch.internals import is_in_backward, never_compiled, registries
+from shardparam.torch.internals import is_in_backward, never_compiled, registries, tree_map
 from shardparam.torch.module_link import ModuleLink
 from shardparam.torch.replaced_forward import ReplacedForward
 from shardparam.torch.sharding.turns import Moment, Turns
@@ -92,7 +93,8 @@ class SplitExperts(ReplacedForward):
         wholes = {name: weight.view_as(weight) for name, weight in weights_of(self.module).items()}
         with self._with_attributes(wholes):
             output = self.original(*args, **kwargs)
-        return _tied(output, list(wholes.values())) if isinstance(output, torch.Tensor) else output
+        floats = {id(tensor) for tensor in tensors_in(output) if tensor.is_floating_point()}
+        return tree_map(lambda leaf: _tied(leaf, list(wholes.values())) if id(leaf) in floats else leaf, output)
 
     @contextlib.contextmanager
     def _with_attributes(self, values: dict[str, Any]) -> Iterator[None]:

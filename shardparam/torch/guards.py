@@ -43,6 +43,9 @@ class Guard:
     def allow_copies(self, make_copy: Callable[[Any], Any] | None) -> None:
         self.copy = make_copy
 
+    def name_as(self, name: str) -> None:
+        self.name = name
+
     def serve_from(self, source: Any) -> None:
         self.split = source
 

@@ -118,8 +118,8 @@ def _link(module: Any, members: dict[Variable, Tie], axes: Axes) -> ModuleLink:
             )
             if member.layout:
                 fetch_on_use(slice, tensor, [owner for owner, _ in tie.entry.places])
-            if tie.is_elsewhere:
-                _let_go(member, tensor)
+        if tie.is_elsewhere:
+            _let_go(member, tensor)
         if member.is_init and tie.entry.kind is not Kind.EXTRA:
             tie.note_memory(is_borrowed=True)
     if axes.mesh.is_part:
@@ -127,13 +127,15 @@ def _link(module: Any, members: dict[Variable, Tie], axes: Axes) -> ModuleLink:
     return link
 
 
-def _let_go(member: Parameter, tensor: Any) -> None:
-    """The weight of another stage keeps its shape, and has no memory."""
+def _let_go(member: Variable, tensor: Any) -> None:
+    """A tensor of another stage keeps its shape, and has no memory."""
     with ignoring_subclasses():
         tensor.data = tensor_over(storage_of_nans(tensor.nbytes), tensor.dtype, tuple(tensor.shape))
     where = member.layout.where if member.layout else ""
     reason = f"on this rank, since it lies at {where}; use it in its own unit, or inside sp.torch.gathered"
-    Guard.of(tensor).block(tensor, "stage", reason)
+    guard = Guard.of(tensor)
+    guard.name_as(repr(member.name))
+    guard.block(tensor, "stage", reason)
 
 
 def _gradient_so_far(slice: Slice, tie: Tie) -> Any:

@@ -80,6 +80,14 @@ def _owners_of_unshared_memory(dtype: Any, is_borrowed: bool) -> int:
     return count
 
 
+def _weight_at(owner: Any, attribute: str) -> Any:
+    """A parametrization, as peft puts around experts for a call, keeps the weight as its `original`."""
+    weights, _, children = registries(owner)
+    if attribute not in weights and attribute in children.get("parametrizations", ()):
+        return getattr(children["parametrizations"][attribute], "original", None)
+    return weights.get(attribute)
+
+
 class ModuleLink(Link):
     """Follows what PyTorch does to a module's tensors, and tells PyTorch what shardparam does to their slices."""
 
@@ -160,6 +168,11 @@ class ModuleLink(Link):
                 scopes.enter_context(turns.scope(what))
             yield
 
+    def leave_together(self, what: str) -> None:
+        """Collective along the axes of its turns, also after an exception on one rank: the others then raise too."""
+        for turns in self._turns:
+            turns.insist_on_end(what)
+
     def describe(self) -> str:
         parts = [part.describe() for part in (self.stage, self._tensor_parallelism) if part]
         if self._experts:
@@ -186,7 +199,8 @@ class ModuleLink(Link):
     def padding(self) -> Iterator[None]:
         """Inside it a forward counts for nothing. It leaves the buffers alone, but for statistics of all ranks."""
         modules = [module for module in self.module.modules() if not isinstance(module, torch.nn.SyncBatchNorm)]
-        held = [(m, name, b, b.clone()) for m in modules for name, b in registries(m)[1].items() if b is not None]
+        buffers = [(m, name, b) for m in modules for name, b in registries(m)[1].items() if b is not None]
+        held = [(m, name, b, b.clone()) for m, name, b in buffers if not find_guard(b)]  # else it is another stage's
         self.is_padding = True
         try:
             yield
@@ -252,7 +266,7 @@ class ModuleLink(Link):
             return
         if kind is Kind.WEIGHT:
             is_there = self._is_arriving(tie) or (not tie.has_moved() and tie.tensor.is_contiguous())
-            if not (registries(owner)[0].get(attribute) is tie.tensor and is_there) and not self.is_whole:
+            if not (_weight_at(owner, attribute) is tie.tensor and is_there) and not self.is_whole:
                 raise RuntimeError(
                     f"PyTorch has moved {slice.name!r} to new memory, as module.to(...) or assigning a new tensor "
                     "does; call sp.from_torch after that, or copy in place with copy_"

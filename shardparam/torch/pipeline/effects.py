@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardparam.torch.arrays import tensors_in
+from shardparam.torch.copies import tensors_held_by
+from shardparam.torch.internals import never_compiled
 from shardparam.torch.pipeline.reach import Reach, deferred, resolve
 
 _UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError)
@@ -21,19 +22,20 @@ class Effects(NamedTuple):
     changes: list[bytes]
     edits: bytes  # the tensors that were changed in place, by their paths
     generator: bytes | None  # its new state, if the call has drawn from it
+    arguments: list[Any] | None = None  # their fingerprints
 
 
 class _Writer(pickle.Pickler):
     """Pickles a value without the tensors in it, and without what the other stage has already."""
 
-    def __init__(self, file: Any, reach: Reach | None, keep: Callable[[Any], Any], names: dict[Any, str]) -> None:
+    def __init__(self, file: Any, reach: Reach, keep: Callable[[Any], Any], names: dict[Any, str]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._reach, self._keep, self._names = reach, keep, names
 
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, torch.nn.Module) and value in self._names:
             return "module", self._names[value]
-        if self._reach and (path := self._reach.path_of(value)) and path[0] in ("args", "kwargs"):
+        if path := self._reach.path_among_arguments(value):
             return "path", _plain(path)
         return ("tensor", _plain(self._keep(value))) if isinstance(value, torch.Tensor) else None
 
@@ -55,35 +57,31 @@ class _Reader(pickle.Unpickler):
         return self._find[kind](which if kind == "module" else pickle.loads(which))
 
 
-def record(
-    name: str, run: Callable[[], Any], reach: Reach, keep: Callable[[Any, bool], Any], names: dict[Any, str]
-) -> tuple[Any, Effects]:
-    """Makes a call, and returns its output and its effects.
+@never_compiled
+def record(name: str, output: Any, reach: Reach, keep: Callable[[Any], int], names: dict[Any, str]) -> Effects:
+    """The effects of a call that has just ended. `keep` gives a tensor its key."""
 
-    `keep(tensor, is_copied)` gives a tensor its key. Those that the caller may go on to edit must be copied.
-    """
-    generator = torch.get_rng_state()
-    output = run()
-
-    def pickled(value: Any, is_copied: bool, known: Reach | None = reach) -> bytes:
-        _Writer(file := io.BytesIO(), known, lambda tensor: keep(tensor, is_copied), names).dump(value)
+    def pickled(value: Any) -> bytes:
+        _Writer(file := io.BytesIO(), reach, keep, names).dump(value)
         return file.getvalue()
 
     try:
-        result, changes = pickled(output, True), []
+        result, changes = pickled(output), []
         for change in reach.changes():
             try:
-                changes.append(pickled(change, False))
+                changes.append(pickled(change))
             except _UNPICKLABLE:
-                if any(True for _ in tensors_in(change.value)):  # else it is no result, but such as a file
+                if tensors_held_by(change.value):  # else it is no result, but such as a file
                     raise
+        edits = pickled([(path, tensor.clone()) for path, tensor in reach.edited()])
     except _UNPICKLABLE as error:
         raise RuntimeError(f"cannot hand the results of {name!r} to another stage: {error}") from error
     state = torch.get_rng_state()
-    drawn = None if torch.equal(state, generator) else state.numpy().tobytes()
-    return output, Effects(name, result, changes, pickled(list(reach.edited()), True, None), drawn)
+    drawn = None if torch.equal(state, reach.generator) else state.numpy().tobytes()
+    return Effects(name, result, changes, edits, drawn)
 
 
+@never_compiled
 def take_over(effects: Effects, roots: dict[Any, Any], tensor_of: Callable[[Any], Any], modules: dict[str, Any]) -> Any:
     """Does to this stage's objects what the call has done to its own, and returns its output."""
     find = {"module": modules.__getitem__, "path": lambda path: resolve(roots, path), "tensor": tensor_of}

@@ -56,13 +56,16 @@ class Partition:
         self._root, self._count = root, count
         self.names = {module: without_wrappers(name) for name, module in root.named_modules()}
         inner = {module for unit in units for module in list(unit.modules())[1:]}
-        self._units = [module for module in self.names if module in set(units) - inner]
+        places = Counter(module for _, module in root.named_modules(remove_duplicate=False))
+        repeated = {unit for unit in units if places[unit] > 1 and not _bytes_of([unit])}  # such as one `nn.ReLU`
+        chosen = set(units) - inner - repeated
+        self._units = [module for module in self.names if module in chosen]
         if len(self._units) < count:
             raise ValueError(
                 f"{count} stages need as many units, but this {type(root).__name__} has {len(self._units)}; use fewer "
                 "stages, or name smaller modules as units="
             )
-        self._outside = [module for module in self.names if module not in inner and module not in set(units)]
+        self._outside = [module for module in self.names if module not in inner and module not in chosen]
         embeddings, heads = self._vocabulary()
         first_of = {embedding: self._first_unit_near(embedding) for embedding in embeddings}
         if first_units is None:
@@ -121,10 +124,13 @@ class Partition:
     def holders(self) -> dict[int, tuple[int, ...]]:
         """By the `id` of each weight and buffer, the stages that hold it. Those outside the units lie on all."""
         found: dict[int, set[int]] = defaultdict(set)
+        normalized_on: dict[Any, set[int]] = {}
 
         def visit(module: Any, stages: set[int]) -> None:
             stages = {self.stages[module]} if module in self.stages else stages
             weights, buffers, children = registries(module)
+            if getattr(module, "track_running_stats", False) and normalized_on.setdefault(module, stages) != stages:
+                raise ValueError(f"{self.names[module]!r} keeps batch statistics, but several stages would run it")
             for tensor in (*weights.values(), *buffers.values()):
                 found[id(tensor)] |= stages
             for child in filter(lambda child: child is not None, children.values()):

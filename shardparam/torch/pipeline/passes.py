@@ -4,17 +4,17 @@ A stage sends the next one the effects of all calls so far, with the tensors tha
 for any other when it needs the values, and is answered once this stage waits for its gradients.
 """
 
-import functools
 from collections import deque
 from typing import Any, NamedTuple
 
 import torch
 
 from shardparam.base.errors import CollectiveError
+from shardparam.torch.internals import never_compiled
+from shardparam.torch.pipeline.arguments import Fingerprints
 from shardparam.torch.pipeline.effects import Effects
 from shardparam.torch.pipeline.neighbours import Message, Neighbour
-from shardparam.torch.pipeline.reach import version_in_use
-from shardparam.torch.pipeline.remote import Remote, with_values
+from shardparam.torch.pipeline.remote import Remote, edits_of, with_values
 
 _FORWARD, _ASK, _ANSWER, _REPLY = "forward", "ask", "answer", "reply"
 
@@ -23,7 +23,7 @@ class _Kept(NamedTuple):
     """A tensor that this stage has made for later ones."""
 
     tensor: Any
-    version: int | None
+    version: int
     maker: str
 
 
@@ -42,6 +42,9 @@ class Pass:
         self._arrived: dict[int, Any] = {}
         self._used: set[int] = set()
         self._is_over = False
+        self.is_in_forward = True
+        self.skipped_inputs: list[Any] = []
+        self.fingerprints = Fingerprints()
         self.digest: int | None = None  # of the arguments of the model's first call
 
     # The forward
@@ -63,16 +66,17 @@ class Pass:
                 )
         return self._waiting
 
+    @never_compiled
     def unused_effects(self) -> Effects | None:
         """Those of a call that an earlier stage has made, and that this one has not come to."""
         return next(iter(self._received()), None)
 
     def remote(self, key: int) -> Remote:
         if key not in self._remotes:
-            self._remotes[key] = Remote.of(*self._kinds[key], functools.partial(self._pull, key))
+            self._remotes[key] = Remote.of(*self._kinds[key], self, key)
         return self._remotes[key]
 
-    def _pull(self, key: int) -> Any:
+    def pull(self, key: int) -> Any:
         """The values of an earlier stage's tensor."""
         assert self._before
         if self._is_over:
@@ -85,36 +89,43 @@ class Pass:
             self._arrived |= self._before.receive(_ANSWER).tensors
         return self._arrived[key]
 
-    def keep(self, maker: str, tensor: Any, is_copied: bool) -> int:
-        """Gives a tensor that a call has made a key. A copy is safe from later edits in place."""
-        known, _ = self._keys.get(id(tensor), (None, None))
-        if known is None or is_copied:
-            known, local = len(self._kinds), with_values(tensor)
-            local = local.clone() if is_copied else local
+    def keep(self, maker: str, tensor: Any) -> int:
+        """Gives a tensor that a call has made a key."""
+        if tensor.is_nested:
+            raise RuntimeError(f"{maker!r} has made a nested tensor, which cannot go to another stage; pad it")
+        if id(tensor) not in self._keys:
+            key, local = len(self._kinds), with_values(tensor)
             self._kinds.append((tuple(local.shape), local.dtype, local.requires_grad))
-            self._kept[known], self._keys[id(tensor)] = _Kept(local, version_in_use(local), maker), (known, tensor)
-        return known
+            self._kept[key], self._keys[id(tensor)] = _Kept(local, edits_of(local), maker), (key, tensor)
+        return self._keys[id(tensor)][0]
+
+    def is_kept(self, tensor: Any) -> bool:
+        return id(tensor) in self._keys
+
+    def note_skipped(self, inputs: list[Any]) -> None:
+        self.skipped_inputs += [t for t in inputs if type(t) is torch.Tensor and t.requires_grad]
 
     def note_call(self, effects: Effects) -> None:
         self._effects.append(effects)
 
+    @never_compiled
     def hand_on(self) -> None:
         """Ends the forward."""
         if self._after:
             self._received()
             guess = {key: values for key in sorted(self._wanted) if (values := self._at_hand(key)) is not None}
             self._after.send(_FORWARD, (self._effects, self._kinds, self.digest), guess)
-        self._keys = {}
+        self._keys, self.is_in_forward, self.fingerprints = {}, False, Fingerprints()
 
     def _at_hand(self, key: int) -> Any:
         """A tensor's values, unless they have not arrived, or have been edited since they were kept."""
         if (kept := self._kept.get(key)) is None:
             return self._arrived.get(key)
-        return kept.tensor if version_in_use(kept.tensor) == kept.version else None
+        return kept.tensor if edits_of(kept.tensor) == kept.version else None
 
     def answer(self, key: int) -> None:
         assert self._after
-        values = self._at_hand(key) if key in self._kept else self._pull(key)
+        values = self._at_hand(key) if key in self._kept else self.pull(key)
         if values is None:
             raise RuntimeError(
                 f"a later stage needs a tensor that {self._kept[key].maker!r} has handed on by a list, a hook or an "
@@ -154,5 +165,11 @@ class Pass:
         if self._before:
             self._received()
             self._before.send(_REPLY, (self._used, content), tensors)
-        self._is_over = True
-        self._kept, self._arrived, self._remotes = {}, {}, {}
+        self.close()
+
+    def close(self) -> None:
+        """Lets go of the micro-batch's tensors."""
+        for remote in self._remotes.values():
+            remote.leave_graph()
+        self._is_over, self.skipped_inputs = True, []
+        self._kept, self._keys, self._arrived, self._remotes = {}, {}, {}, {}

@@ -1,22 +1,33 @@
 """`Run`: some passes through a pipeline, which end on every stage or raise on every stage."""
 
+import operator
 from types import TracebackType
-from typing import Self
+from typing import Protocol, Self
 
 import torch
 
 from shardparam.base.errors import CollectiveError
 from shardparam.comm.communicator import Communicator
 from shardparam.comm.in_place import Tagged
+from shardparam.torch.module_link import ModuleLink
 from shardparam.torch.pipeline.neighbours import END, Message, Neighbour, NeighbourFailed
 from shardparam.torch.pipeline.passes import Pass
 
 
-class Run:
-    """A context, collective over `everyone`, in which the stages along `comm` exchange messages. None is left over."""
+class Runner(Protocol):
+    """The `Stage` that takes part."""
 
-    def __init__(self, comm: Communicator, everyone: Communicator, wanted: set[int]) -> None:
-        self._comm, self._everyone, self._wanted = comm, everyone, wanted
+    comm: Communicator
+    link: ModuleLink
+    wanted: set[int]
+
+
+class Run:
+    """A context, collective over `everyone`, in which the stages exchange messages. None is left over."""
+
+    def __init__(self, stage: Runner, everyone: Communicator) -> None:
+        self._link, self._everyone, self._wanted = stage.link, everyone, stage.wanted
+        self._comm = comm = stage.comm
         mail = comm.kept(Run, lambda: Tagged(comm.transport, comm.ranks, "stages", 0))
         self.is_last = comm.rank == comm.size - 1
         self._before = Neighbour(mail, comm.rank - 1) if comm.rank else None
@@ -42,17 +53,24 @@ class Run:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, _: TracebackType | None) -> None:
+        for left in self._passes.values():
+            left.close()
         transport = self._comm.transport
         if transport.failure or transport.refusal:
             return
         neighbours = list(filter(None, (self._before, self._after)))
         for neighbour in neighbours:
             neighbour.send(END)
+        self._link.leave_together("the stages' run")
         for neighbour in neighbours:
             neighbour.drain()
-        is_own = error is not None and not isinstance(error, NeighbourFailed)
-        mine = f"stage {self._comm.rank} (rank {transport.rank}) has raised {error!r}" if is_own else None
+        # A disagreement may only be the echo of another rank's error.
+        is_echo = isinstance(error, NeighbourFailed | CollectiveError)
+        mine = [(is_echo, f"stage {self._comm.rank} (rank {transport.rank}) has raised {error!r}")]
+        is_news = error is not None and not isinstance(error, NeighbourFailed)
         with self._everyone.operation:
-            failure = self._everyone.agree("the end of the stages' run", mine, lambda a, b: a or b)
-        if not is_own and (failure or error):
-            raise CollectiveError(failure or "another stage has run fewer micro-batches") from None
+            failures = self._everyone.agree("the end of the stages' run", mine if is_news else [], operator.add)
+        if failures and (error is None or is_echo) and [min(failures)] != mine:
+            raise CollectiveError(min(failures)[1]) from None
+        if isinstance(error, NeighbourFailed):
+            raise CollectiveError("another stage has run fewer micro-batches") from None

@@ -9,9 +9,10 @@ import torch
 
 from shardparam.base.text import table
 from shardparam.comm.communicator import Communicator
-from shardparam.torch.arrays import digest_of_arguments
+from shardparam.torch.arrays import digest_of_arguments, tensors_in, with_copies
 from shardparam.torch.internals import is_in_backward, never_compiled, outside_graphs, wrap_calls
 from shardparam.torch.module_link import ModuleLink
+from shardparam.torch.pipeline.arguments import are_alike
 from shardparam.torch.pipeline.effects import Effects, record, take_over
 from shardparam.torch.pipeline.partition import Partition
 from shardparam.torch.pipeline.passes import Pass
@@ -37,6 +38,9 @@ class Stage:
         self._is_in_unit = False
         outer = around_units(link.module, list(partition.stages))
         self._reached = {unit: [(self._names[m], m) for m in (*unit.modules(), *outer)] for unit in partition.stages}
+        for module in outer:
+            if isinstance(module, torch.nn.TransformerEncoder):
+                module.use_nested_tensor = False  # it would choose by its first layer's weights, which one stage has
         for module in [*partition.stages, *(module for module in outer if module not in partition.stages)]:
             wrap_calls(module, functools.partial(self._call, module))
 
@@ -103,6 +107,13 @@ class Stage:
             )
         if effects.name != name:
             raise self._went_apart(effects, repr(name))
+        if not are_alike(effects.arguments or [], current.fingerprints.of(args, kwargs)):
+            raise RuntimeError(
+                f"stage {self.comm.rank} would call {name!r} with other arguments than its own stage has. Only the "
+                "last stage runs the code after the units, so change a count, a buffer or a generator of your own "
+                "before the first unit, or between steps"
+            )
+        current.note_skipped(list(tensors_in((args, kwargs))))
         return take_over(effects, roots_of(self._reached[module], args, kwargs), current.remote, self._modules)
 
     def _went_apart(self, effects: Effects, here: str) -> RuntimeError:
@@ -117,20 +128,28 @@ class Stage:
         if unused := current.unused_effects():
             raise self._went_apart(unused, repr(name))
         args, kwargs = with_local_arguments(args, kwargs)
+        begun = None if self.comm.rank == self.comm.size - 1 else self._begin_unit(current, module, args, kwargs)
         self._is_in_unit = True
         try:
-            if self.comm.rank == self.comm.size - 1:
-                return run_module(*args, **kwargs)
-            reach, keep = Reach(roots_of(self._reached[module], args, kwargs)), functools.partial(current.keep, name)
-            output, effects = record(name, lambda: run_module(*args, **kwargs), reach, keep, self._names)
+            output = run_module(*args, **kwargs)
         finally:
             self._is_in_unit = False
-        current.note_call(effects)
-        return output
+        return self._end_unit(current, name, output, *begun) if begun else output
+
+    @never_compiled
+    def _begin_unit(self, current: Pass, module: Any, args: Any, kwargs: Any) -> tuple[Reach, list[Any]]:
+        return Reach(roots_of(self._reached[module], args, kwargs)), current.fingerprints.of(args, kwargs)
+
+    @never_compiled
+    def _end_unit(self, current: Pass, name: str, output: Any, reach: Reach, arguments: list[Any]) -> Any:
+        """The caller gets copies, since a later stage repeats whatever it does to them, in place or by a hook."""
+        effects = record(name, output, reach, functools.partial(current.keep, name), self._names)
+        current.note_call(effects._replace(arguments=arguments))
+        return with_copies(output, lambda tensor: current.is_kept(tensor) and not reach.path_among_arguments(tensor))
 
     @outside_graphs
     def _plain_call(self, module: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Collective along the axis: the last stage's output, and its changes to the arguments, on every stage."""
+        """Collective along the axis: the last stage's output, and the effects of its call, on every stage."""
         name = self._names[module] or type(module).__name__
         if torch.is_grad_enabled():
             raise RuntimeError(
@@ -138,24 +157,28 @@ class Stage:
                 "sp.torch.backward(optimizer, loss_of, micro_batches), and call it plainly under torch.no_grad()"
             )
         self.link.initialize_if_pretrained()
-        roots, tensors = roots_of([], args, kwargs), dict[int, Any]()
-
-        def keep(tensor: Any, _: bool) -> int:
-            key = next((key for key, known in tensors.items() if known is tensor), len(tensors))
-            tensors[key] = tensor
-            return key
-
-        # Without inference mode, tensors count their edits in place.
-        with torch.inference_mode(False), torch.no_grad(), Run(self.comm, self.comm, self.wanted) as run:
-            run.share_generator(f"the forward of {name!r}")
-            reach, current = Reach(roots), run.begin(0)
-            recording = functools.partial(record, name, lambda: call(*args, **kwargs), reach, keep, self._names)
-            if run.is_last:
-                effects, tensors = self.forward(current, recording)[1], with_values(tensors)
-            else:
-                self.forward(current, lambda: call(*args, **kwargs))
-                _, effects, tensors = run.await_reply(current)
-            current.reply(effects, tensors)
-        with torch.inference_mode(False), torch.no_grad():
+        roots = roots_of([(self._names[inner], inner) for inner in module.modules()], args, kwargs)
+        with torch.inference_mode(False), torch.no_grad():  # so that tensors count their edits in place
+            with Run(self, self.comm) as run:
+                run.share_generator(f"the forward of {name!r}")
+                reach, current = Reach(roots), run.begin(0)
+                output = self.forward(current, lambda: call(*args, **kwargs))
+                effects, tensors = self._conclude(run, current, name, output, reach)
             reach.undo()
             return take_over(effects, roots, tensors.__getitem__, self._modules)
+
+    @never_compiled
+    def _conclude(self, run: Run, current: Pass, name: str, output: Any, reach: Reach) -> tuple[Effects, Any]:
+        """Hands the last stage's effects back through the stages, with all their tensors."""
+        found: dict[int, Any] = {}  # by their ids, which serve as keys
+
+        def keep(tensor: Any) -> int:
+            found[id(tensor)] = tensor
+            return id(tensor)
+
+        if run.is_last:
+            effects, tensors = record(name, output, reach, keep, self._names), with_values(found)
+        else:
+            _, effects, tensors = run.await_reply(current)
+        current.reply(effects, tensors)
+        return effects, tensors

@@ -76,6 +76,13 @@ class Turns:
         call = f"the end of {what}"
         self._take(_Wish(self._digest, Moment.END, 0, call), lambda: self._group.agree(call))
 
+    def insist_on_end(self, what: str) -> None:
+        """`end`, for a rank that has given up. Any rank that is at another end raises, and comes here in turn."""
+        while not self._group.transport.failure:
+            with contextlib.suppress(CollectiveError):
+                return self.end(what)
+        return None
+
     @property
     def is_in_scope(self) -> bool:
         return self._depth > 0

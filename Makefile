@@ -46,7 +46,7 @@ bench-all: peers
 	$(BIN)/python benchmarks/run.py all --write-docs
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "needs Python 3.11 or newer: make PYTHON=python3.12 ..." or 0)'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 15) and "needs Python 3.15 or newer: make PYTHON=python3.15 ..." or 0)'
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.with-%: pyproject.toml | $(BIN)/python

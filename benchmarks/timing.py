@@ -14,7 +14,7 @@ from mpi4py import MPI
 import shardparam as sp
 
 COMM = MPI.COMM_WORLD
-CASES: list["Case"] = []
+CASES: list[Case] = []
 TORCH = {"float32": torch.float32, "float64": torch.float64, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 

@@ -173,7 +173,7 @@ class _Trouble(NamedTuple):
 
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any]:
     """On real ranks, give every rank the same report: that of the first cause."""
     report, real, mine = (yield).get_result(), _real_ranks(item.config), None
     if real is None or real.size == 1:

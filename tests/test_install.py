@@ -41,7 +41,7 @@ def test_a_clean_read_only_install(source, tmp_path):
 
 
 def test_the_lowest_versions_on_the_systems_own_mpi(tmp_path):
-    """As on a cluster: no MPI wheel, but Debian's Open MPI 4. An old pytest must not mind the plugin."""
+    """As on a cluster: no MPI wheel, but Debian's Open MPI 4."""
     project = tomllib.loads((jobs.ROOT / "pyproject.toml").read_text())["project"]
     lowest = [need.replace(">=", "==") for need in project["dependencies"] + project["optional-dependencies"]["test"]]
     bin, env = tmp_path / "venv" / "bin", {"NUMBA_CACHE_DIR": str(tmp_path), "OMP_NUM_THREADS": "1"}
@@ -64,6 +64,3 @@ def test_the_lowest_versions_on_the_systems_own_mpi(tmp_path):
     passes(
         bin / "pytest", *chosen[:3], "tests/init/test_generator.py", "tests/checkpoint/test_round_trip.py", "tests/cli"
     )
-    passes(bin / "pip", "install", "-q", "pytest==7.2.0", "pluggy==1.0.0")
-    (tmp_path / "test_other.py").write_text("def test_it(): assert True")
-    assert "1 passed" in passes(bin / "pytest", tmp_path / "test_other.py")

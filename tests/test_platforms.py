@@ -40,8 +40,8 @@ def test_training_and_saving_without_the_calls_that_some_builds_lack(build, tmp_
 
 
 SHARDED = """
-    import contextlib, copy, torch
-    with sp.torch.lazy() if "lazy" in sys.argv else contextlib.nullcontext():
+    import torch
+    with sp.torch.lazy():
         model = torch.nn.Sequential(torch.nn.Linear(200, 200), torch.nn.Linear(200, 2))
         torch.nn.init.orthogonal_(model[0].weight)
     opt = sp.optim.SGD(sp.from_torch(model, shard="dp").init_data(), 0.001)
@@ -59,22 +59,10 @@ SHARDED = """
 def test_a_sharded_module_without_those_calls(tmp_path):
     pytest.importorskip("torch")
     names = LACKING["conda"] | {"os": [*LACKING["conda"]["os"], *LACKING["macos"]["os"], "preadv", "pwritev"]}
-    jobs.passes(jobs.launch("run", 2, jobs.script(tmp_path, SHARDED), "lazy"), env=python_without(names, tmp_path))
+    jobs.passes(jobs.launch("run", 2, jobs.script(tmp_path, SHARDED)), env=python_without(names, tmp_path))
 
 
-def test_a_module_trains_on_a_pytorch_that_is_too_old_for_lazy(tmp_path):
-    pytest.importorskip("torch")
-    older = """
-    import torch
-    del torch.overrides.redispatch_function, torch._C._storage_Use_Count
-    torch.__version__ = "2.7.1+cpu"
-    sp.from_torch(torch.nn.Linear(2, 2))
-    """
-    outcome = jobs.run([sys.executable, jobs.script(tmp_path, older + SHARDED + "    sp.torch.lazy().__enter__()")])
-    assert "ImportError: sp.torch.lazy() needs torch 2.13 or newer, but this is torch 2.7.1+cpu" in outcome.err
-
-
-@pytest.mark.parametrize(("name", "found", "needed"), [("torch", "1.13.1", "2.5"), ("jax", "0.4.38", "0.7")])
+@pytest.mark.parametrize(("name", "found", "needed"), [("torch", "2.15.0", "2.16"), ("jax", "0.9.1", "0.12")])
 def test_a_version_that_cannot_work_is_refused_before_anything_of_it_is_used(name, found, needed, tmp_path):
     (tmp_path / f"{name}.py").write_text(f"__version__ = {found!r}")
     outcome = jobs.run([sys.executable, jobs.script(tmp_path, f"sp.{name}")])

@@ -4,13 +4,10 @@ They lie side by side in huge pages, which the system provides five times faster
 copies faster. NumPy's own start 16 bytes into a small page, which also splits every other vector across cache lines.
 """
 
-import functools
 import itertools
 import math
 import os
-import tempfile
 import threading
-import weakref
 
 import numpy as np
 
@@ -24,8 +21,6 @@ _NEVER_REUSED = 32 << 20  # from this size, glibc's malloc always asks the syste
 _CACHE_LINE = 64
 # A step walks four arrays at once, which at equal offsets in their pages would compete for the same cache sets.
 _GAPS_IN_KIB = itertools.cycle([37 * k % 128 for k in range(128)])
-NAN_BYTE = 0xFF  # bytes of it are NaN in every float dtype
-_NAN_BYTES = 8 << 20
 
 
 def _map_huge(size: int) -> int:
@@ -69,7 +64,7 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = -(-(gap + nbytes) // pages.PAGE) * pages.PAGE
     try:
         at = _ARENA.take(size)
-    except (OSError, OverflowError):
+    except OSError, OverflowError:
         raise MemoryError(f"cannot allocate {nbytes:,} bytes for a {dtype} array of shape {shape}") from None
     return np.ndarray(shape, dtype, np.asarray(pages.Pages(at, size)), gap)
 
@@ -83,68 +78,6 @@ def lend_back(array: np.ndarray) -> None:
     """For one from `zeros` whose values are done with: the system may take its pages, and if not they stay cheap."""
     if array.nbytes >= _LEAST_BYTES:
         pages.advise(array.ctypes.data, array.nbytes, pages.FREE)
-
-
-@functools.cache
-def _file_of_nans() -> int:
-    with tempfile.TemporaryFile() as file:
-        file.write(bytes([NAN_BYTE]) * _NAN_BYTES)
-        file.flush()
-        return os.dup(file.fileno())
-
-
-def _cover_with_nans(at: int, size: int) -> None:
-    for start in range(0, size, _NAN_BYTES):
-        pages.map_pages(min(_NAN_BYTES, size - start), _file_of_nans(), over=at + start)
-
-
-_NAN_REGIONS: "weakref.WeakValueDictionary[int, np.ndarray]" = weakref.WeakValueDictionary()  # by size
-
-
-def nans(nbytes: int) -> np.ndarray:
-    """Bytes that read as NaN, and must not be written. All callers share one range of addresses."""
-    region = max(_NAN_REGIONS.values(), key=len, default=np.empty(0, np.uint8))
-    if len(region) < nbytes:
-        wanted = max(nbytes, len(region) * 5 // 4)  # so that growing sizes make few regions
-        size = -(-wanted // _NAN_BYTES) * _NAN_BYTES
-        at = pages.map_pages(size)
-        region = _NAN_REGIONS[size] = np.asarray(pages.Pages(at, size))
-        _cover_with_nans(at, size)
-    return region[:nbytes]
-
-
-class Reservation:
-    """Bytes that keep their address, while their pages come and go.
-
-    Those that have the same `spare` list hand their pages on to each other there, which saves the system clearing them.
-    """
-
-    def __init__(self, nbytes: int, spare: "list[Reservation]") -> None:
-        self._spare = spare
-        self._size = max(1, -(-nbytes // pages.PAGE)) * pages.PAGE
-        self._at, self._is_released = _map_huge(self._size), False
-        self.array = np.asarray(pages.Pages(self._at, self._size))
-
-    def release(self) -> None:
-        """Give the pages back. The bytes then read as NaN, so that no use of them can pass for right."""
-        if not self._spare or self._spare[0].array.size != self._size:
-            self._spare[:] = [Reservation(self._size, [])]
-        self._spare[0].take_pages(self._at)
-        _cover_with_nans(self._at, self._size)
-        self._is_released = True
-
-    def take_pages(self, source: int) -> bool:
-        is_moved = pages.move(source, self._at, self._size)
-        self._is_released &= not is_moved
-        return is_moved
-
-    def renew(self) -> None:
-        """Before the bytes are written again."""
-        spare = self._spare[0].array if self._spare else self.array[:0]
-        if self._is_released and not (spare.size == self._size and self.take_pages(spare.ctypes.data)):
-            pages.map_pages(self._size, over=self._at)
-            pages.advise(self._at, self._size, pages.HUGE)
-            self._is_released = False
 
 
 def copied(array: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -31,7 +31,7 @@ class Ambient:
     in_main_thread: Callable[[Callable[[], Any]], Any] = operator.call  # a simulated rank has to ask it
     at_end: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # of a simulated rank or a test
 
-    def child(self, **fields: Any) -> "Ambient":
+    def child(self, **fields: Any) -> Ambient:
         """The same settings, sealed, with fresh counters and no world."""
         return Ambient(self.seed, self.default_dtype, self.global_initializers, sealed=True, **fields)
 

@@ -22,36 +22,19 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.munmap.argtypes = _REGION
 _libc.madvise.argtypes = (*_REGION, ctypes.c_int)
 _libc.memcmp.argtypes = (ctypes.c_void_p, *_REGION)
-_FIXED = 0x10  # MAP_FIXED
-_MOVE_ONLY = 7  # MREMAP_MAYMOVE, MREMAP_FIXED and MREMAP_DONTUNMAP
 
 
-def map_pages(size: int, descriptor: int | None = None, over: int | None = None) -> int:
-    """The address of new zeros, or of a file's bytes, which are read-only.
-
-    With `over` they replace the pages at that address, and a file's can be written, which copies them.
-    """
+def map_pages(size: int, descriptor: int | None = None) -> int:
+    """The address of new zeros, or of a file's bytes, which are read-only."""
     if size >> 62:
         raise OverflowError(size)
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | (_FIXED if over else 0)
     if descriptor is None:
-        at = _libc.mmap(over, size, access, flags | mmap.MAP_ANONYMOUS, -1, 0)
-    elif over:
-        at = _libc.mmap(over, size, access, flags, descriptor, 0)
+        at = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
     else:
         at = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
     if at == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return at
-
-
-def move(source: int, target: int, size: int) -> bool:
-    """Give one mapping's pages to another address, and leave zeros. Returns whether the system could: Linux 5.7 on."""
-    if not hasattr(_libc, "mremap"):
-        return False
-    _libc.mremap.argtypes = (*_REGION, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
-    _libc.mremap.restype = ctypes.c_ssize_t
-    return _libc.mremap(source, size, size, _MOVE_ONLY, target) == target
 
 
 def unmap(at: int, size: int) -> None:

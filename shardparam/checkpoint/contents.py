@@ -77,7 +77,7 @@ class Contents:
         self.state |= dict(sorted(by_key.items()))
         self.optional |= {prefix + v.name for v in stored.optional}
 
-    def for_settings(self, stored: Callable[[], list[Any]]) -> "Contents":
+    def for_settings(self, stored: Callable[[], list[Any]]) -> Contents:
         """Collective over the world: the contents that a checkpoint with these optimizers' settings has."""
         if not self.settings:
             return self
@@ -93,7 +93,7 @@ class Contents:
         return together(self.world, f"{self.action}: {phase}", f"{self.action} {self.path}", work)
 
 
-def together(world: Group, call: str, action: str, work: Callable[[], Result]) -> Result:
+def together[Result](world: Group, call: str, action: str, work: Callable[[], Result]) -> Result:
     """Collective over the world: run `work` here, and raise on every rank if it fails on any.
 
     `call` is for the call check, and `action` completes "cannot ..." for an error of the system.

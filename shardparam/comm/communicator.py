@@ -73,7 +73,7 @@ def _at(array: np.ndarray) -> np.ndarray:
     return np.array([address(array)], np.int64)
 
 
-def alone(method: Method) -> Method:
+def alone[Method: Callable[..., Any]](method: Method) -> Method:
     """Make a method an operation. It is too short to pay for holding back signals, so their handlers are refused."""
     name = method.__name__
 
@@ -89,7 +89,7 @@ def alone(method: Method) -> Method:
             try:
                 owner.close(name)
                 return method(self, *args, **kwargs)
-            except (CollectiveError, TypeError, ValueError):  # before the call check, or on all ranks alike
+            except CollectiveError, TypeError, ValueError:  # before the call check, or on all ranks alike
                 raise
             except BaseException:
                 if sum(self.transport.notes) != notes:  # the others have gone on to send their data

@@ -28,11 +28,11 @@ class Details:
         self.digest, self.lines = digest, lines
 
     @classmethod
-    def of(cls, lines: Iterable[str]) -> "Details":
+    def of(cls, lines: Iterable[str]) -> Details:
         listed = list(lines)
         return cls(xxhash.xxh3_64_intdigest("\n".join(listed).encode("utf-8", "surrogatepass")), listed.__iter__)
 
-    def __add__(self, other: "Details") -> "Details":
+    def __add__(self, other: Details) -> Details:
         return Details(hash((self.digest, other.digest)), lambda: itertools.chain(self.lines(), other.lines()))
 
 

@@ -33,7 +33,7 @@ class Purpose(enum.IntEnum):
 class Job:
     """Work in the background. It keeps the memory that the work uses alive."""
 
-    def __init__(self, lane: "Lane", call: str, work: Work, kept: Any) -> None:
+    def __init__(self, lane: Lane, call: str, work: Work, kept: Any) -> None:
         self.lane, self.call, self.work, self._kept = lane, call, work, kept
         self.is_done = False
 

@@ -20,7 +20,7 @@ def count_slots(group: Group, stages: int, row_bytes: int) -> int:
     return max(1, min(_LAG * stages, _SCRATCH_BYTES // (3 * group.size * row_bytes)))
 
 
-def run_rounds(
+def run_rounds[Contents](
     lane: Lane, rounds: Iterable[Contents], run: Callable[[Contents, Lane, int], Work], slots: int, slot_bytes: int
 ) -> Work:
     """Calls `run(round, lane, address of its slot)` for each round. All of them must yield equally often.

@@ -6,12 +6,12 @@ may add them, so the bits of a sum do not depend on where its terms lie. A numbe
 
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 Term = TypeVar("Term")
 
 
-class Fold(Generic[Term]):
+class Fold[Term]:
     """Adds terms that come by ascending number. It keeps one partial sum for each level of the tree."""
 
     def __init__(self, add: Callable[[Term, Term], Term]) -> None:
@@ -38,7 +38,7 @@ class Fold(Generic[Term]):
         return self._sums[0]
 
 
-def fold(terms: Sequence[Term], add: Callable[[Term, Term], Term]) -> Term:
+def fold[Term](terms: Sequence[Term], add: Callable[[Term, Term], Term]) -> Term:
     """The sum of terms that are numbered from 0."""
     if len(terms) < 4:  # the tree then runs from left to right, and small collectives save its bookkeeping
         return functools.reduce(add, terms)

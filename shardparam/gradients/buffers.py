@@ -9,7 +9,7 @@ from shardparam.base import allocation
 from shardparam.base.dtypes import read_only
 from shardparam.layout.boxes import Shape
 
-_BY_BASE: "weakref.WeakValueDictionary[int, Buffer]" = weakref.WeakValueDictionary()
+_BY_BASE: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
 
 
 def _base(array: Any) -> int:
@@ -27,7 +27,7 @@ class Buffer:
         _BY_BASE[_base(self.array)] = self
 
     @classmethod
-    def fitting(cls, buffer: "Buffer | None", shape: Shape, dtype: np.dtype) -> "Buffer":
+    def fitting(cls, buffer: Buffer | None, shape: Shape, dtype: np.dtype) -> Buffer:
         """`buffer` if there is one and it still fits, else a new one."""
         return buffer if buffer and buffer.array.shape == shape else cls(shape, dtype)
 

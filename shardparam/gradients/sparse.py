@@ -43,7 +43,7 @@ class SelectedRows:
     def __repr__(self) -> str:
         return f"SelectedRows(rows={self.rows!r}, values={self.values!r})"
 
-    def merged(self, weights: np.ndarray | None = None, divisor: float = 1.0) -> "SelectedRows":
+    def merged(self, weights: np.ndarray | None = None, divisor: float = 1.0) -> SelectedRows:
         """The same gradient with each row once, ascending, in new memory. Repeats add in their given order."""
         from shardparam.gradients.kernels import add_rows
 
@@ -59,7 +59,7 @@ class SelectedRows:
         add_rows(self.dtype, address(values), math.prod(out.shape[1:]), order, edges, weights, divisor, address(out))
         return SelectedRows(ordered[edges[:-1]], out)
 
-    def within(self, rows: slice) -> "SelectedRows":
+    def within(self, rows: slice) -> SelectedRows:
         inside = (self.rows >= rows.start) & (self.rows < rows.stop)
         return self if inside.all() else SelectedRows(self.rows[inside], self.values[inside])
 
@@ -71,7 +71,7 @@ class SelectedRows:
         table[mine.rows - rows.start] = mine.values
         return table
 
-    def joined(self, *others: "SelectedRows") -> "SelectedRows":
+    def joined(self, *others: SelectedRows) -> SelectedRows:
         """The sum of several gradients, in new memory."""
         terms = (self, *others)
         return SelectedRows(np.concatenate([t.rows for t in terms]), np.concatenate([t.values for t in terms]))

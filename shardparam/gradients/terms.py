@@ -33,7 +33,7 @@ class Record(NamedTuple):
     made_in: Section | None = None  # the loop over `accumulate` that weighs them
     assumed: frozenset[Given | Alike] = frozenset()  # of the weights that the step will be told
 
-    def plus(self, other: "Record") -> "Record":
+    def plus(self, other: Record) -> Record:
         """That of the sum of two terms which are reduced along the same axis."""
         if other is self:
             return self

@@ -95,7 +95,7 @@ class _Unread:
     def __init__(self, in_dtype: Callable[[Any], Any]) -> None:
         self._in_dtype = in_dtype
 
-    def __getitem__(self, _: Any) -> "_Unread":
+    def __getitem__(self, _: Any) -> _Unread:
         return self
 
     def to(self, device: Any, dtype: Any) -> Any:

@@ -5,7 +5,7 @@ Importing it imports JAX, so `import shardparam` leaves that to the first use of
 
 from shardparam.base import versions as _versions
 
-_versions.require("jax", "0.7", "sp.jax")
+_versions.require("jax", "0.12", "sp.jax")
 
 from shardparam.comm.adjoints import Collectives
 from shardparam.jax.primitive import apply

@@ -47,7 +47,7 @@ class _Linear:
     source: Shape
     target: Shape
 
-    def adjoint(self) -> "_Linear":
+    def adjoint(self) -> _Linear:
         return _Linear(self.name, self.comm, self.backward, self.forward, self.target, self.source)
 
     def run(self, x: Any) -> np.ndarray:

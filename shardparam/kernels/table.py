@@ -63,7 +63,7 @@ class Table:
                 self.replace(i, array)
 
     @classmethod
-    def of(cls, arrays: list[np.ndarray], written: bool = False) -> "Table":
+    def of(cls, arrays: list[np.ndarray], written: bool = False) -> Table:
         """For arrays that are taken as they are."""
         return cls(arrays, Expected([array.dtype for array in arrays], [array.size for array in arrays]), written)
 

@@ -58,7 +58,7 @@ def along(shape: Shape, dim: int, side: slice) -> Box:
     return (*whole(shape[:dim]), side, *whole(shape[dim + 1 :]))
 
 
-def overlaps(box: Box, pieces: Iterable[tuple[Label, Box]]) -> Iterator[tuple[Label, Box, Box]]:
+def overlaps[Label](box: Box, pieces: Iterable[tuple[Label, Box]]) -> Iterator[tuple[Label, Box, Box]]:
     """For each piece that meets `box`: its label, and the common box as seen from `box` and from the piece."""
     for label, piece in pieces:
         in_box, in_piece = [], []

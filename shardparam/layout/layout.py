@@ -48,7 +48,7 @@ def _place_in(dev_mat: Shape, part: Part | None, rank: int) -> list[int] | None:
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
-def _box(layout: "Layout", shape: Shape, rank: int) -> Box:
+def _box(layout: Layout, shape: Shape, rank: int) -> Box:
     place, box = _place_in(layout.dev_mat, layout.part, rank), []
     if place is None:
         return nothing(shape)
@@ -196,7 +196,7 @@ class Layout:
         """The ranks that hold one whole copy together with `rank`, or with the nearest that holds any, ascending."""
         return self.along(self.split_axes, self.nearest(rank) if self.part else rank)
 
-    def with_axes(self, axes_by_dim: Iterable[Iterable[int]]) -> "Layout":
+    def with_axes(self, axes_by_dim: Iterable[Iterable[int]]) -> Layout:
         """Another layout over the same device matrix, given by axes counted from the left."""
         return _from_axes(self.dev_mat, tuple(map(tuple, axes_by_dim)), self.axis_names, self.part)
 

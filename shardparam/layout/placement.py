@@ -90,25 +90,25 @@ class Placement(NamedTuple):
     def routed_axes(self) -> tuple[int, ...]:
         return self.grid.axes_named(self.routed) if self.routed else ()
 
-    def shares(self) -> "Placement":
+    def shares(self) -> Placement:
         """The placement of the shares. A scalar that has any counts as one element, so that it can be cut."""
         if self.layerwise or (self.grid.copies == 1 and (self.shape or not self.grid.part)):
             return self.without_gradient_axes()
         return Placement(self.shape or (1,), self.ranks, _share_layout(self.grid, self.grid.axis_names, self.shape))
 
-    def without_gradient_axes(self) -> "Placement":
+    def without_gradient_axes(self) -> Placement:
         """For an array that lies like this one, and has no gradient."""
         return Placement(self.shape, self.ranks, self.layout, self.layerwise)
 
-    def for_a_scalar(self) -> "Placement":
+    def for_a_scalar(self) -> Placement:
         """For a number that every rank keeps about this array, such as a count."""
         return Placement((), self.ranks, None, self.layerwise)
 
-    def for_a_vector(self, shape: Shape) -> "Placement":
+    def for_a_vector(self, shape: Shape) -> Placement:
         """For a vector that lies wherever this scalar does."""
         return Placement(shape, self.ranks, self.grid.with_axes([()]) if self.grid.part else None, self.layerwise)
 
-    def held_whole(self, shape: Shape, holder: int) -> "Placement":
+    def held_whole(self, shape: Shape, holder: int) -> Placement:
         """For an array about this one that lies on one rank; or on each, if each has a tensor of its own."""
         if self.layerwise:
             return Placement(shape, self.ranks, None, True)
@@ -122,7 +122,7 @@ class Placement(NamedTuple):
         """Where each replica's share starts in `rank`'s flattened slice, and where the last one stops."""
         return _share_edges(self, rank)
 
-    def gathered(self, axis: int) -> "Placement | None":
+    def gathered(self, axis: int) -> Placement | None:
         """The placement that is whole along an axis of the device matrix, if that cuts anything."""
         grid = self.grid
         for dim, axes in enumerate(grid.axes_by_dim):

@@ -59,7 +59,7 @@ class Average(ABC):
         """The arrays of state for a parameter of this dtype."""
 
     @abstractmethod
-    def _add(self, tables: "list[Segments]") -> None:
+    def _add(self, tables: list[Segments]) -> None:
         """Take in the parameters' present values."""
 
     @abstractmethod
@@ -94,7 +94,7 @@ class Average(ABC):
     def _after_load(self, missing: set[Variable]) -> None:
         self._state.restart(missing)
 
-    def _begin(self, use: Use) -> "list[Segments]":
+    def _begin(self, use: Use) -> list[Segments]:
         if self._is_applied:
             raise RuntimeError("cannot step the average inside apply(), where the parameters are already the average")
         self._members.begin("average", use)
@@ -157,14 +157,14 @@ class Average(ABC):
                     slice.set_interim(interim)
                 note_written(slice for slice, _, _ in before)
 
-    def _agree_to_apply(self, use: Use) -> "list[Segments]":
+    def _agree_to_apply(self, use: Use) -> list[Segments]:
         tables, keys, steps = self._begin(use), self._state.keys, count_in(self._counters[0])
         lines = (f"{keys[i]!r} averaged{', frozen' if i in self._frozen else ''}" for i in self._averaged)
         call = f"{type(self).__name__}.apply() after {steps} steps{self._settings()}"
         self._members.world.agree(call, details=self._members.details + Details.of(lines))
         return tables
 
-    def _write_averages(self, tables: "list[Segments]") -> None:
+    def _write_averages(self, tables: list[Segments]) -> None:
         for i in self._averaged:
             average, (first, last) = self._share_of_average(i), self._locations.share_of(i)
             np.copyto(self._state.slices[i].values("average").reshape(-1)[first:last], average.reshape(-1), "unsafe")
@@ -200,7 +200,7 @@ class ModelAverage(Average):
     def _slots(dtype: np.dtype) -> dict[str, np.dtype]:
         return {"window": float64, "last_window": float64}  # sums over thousands of steps need it
 
-    def _add(self, tables: "list[Segments]") -> None:
+    def _add(self, tables: list[Segments]) -> None:
         from shardparam.optim.updaters.kernels import add_to_window
 
         for segments in tables:
@@ -214,7 +214,7 @@ class ModelAverage(Average):
                 slots["window"].data.fill(0)
         self._counters[1].data, self._counters[2].data = length, last_length
 
-    def _agree_to_apply(self, use: Use) -> "list[Segments]":
+    def _agree_to_apply(self, use: Use) -> list[Segments]:
         tables = super()._agree_to_apply(use)
         if not count_in(self._counters[0]):
             raise RuntimeError("there is no average yet; call step() before apply()")
@@ -264,7 +264,7 @@ class EMA(Average):
         if lacking := [i for i in self._averaged if self._state.of(i)["average"] in missing]:
             self._start(lacking)
 
-    def _add(self, tables: "list[Segments]") -> None:
+    def _add(self, tables: list[Segments]) -> None:
         from shardparam.optim.updaters.kernels import move_towards
 
         for segments in tables:

@@ -138,7 +138,7 @@ class BaseOptimizer:
     def _check_alone(self) -> None:
         """Raises if this optimizer may only be used through another."""
 
-    def _refreshed_plan(self) -> "StepPlan":
+    def _refreshed_plan(self) -> StepPlan:
         members = self.params.members
         members.begin("step", Use.UPDATE)
         for group in self.groups:

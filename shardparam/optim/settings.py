@@ -30,12 +30,12 @@ class Choice:
     codes: np.ndarray
 
     @classmethod
-    def of(cls, values: Sequence[Any]) -> "Choice":
+    def of(cls, values: Sequence[Any]) -> Choice:
         numbers: dict[Any, int] = {}
         codes = np.array([numbers.setdefault(value, len(numbers)) for value in values], np.int64)
         return cls(list(numbers), codes)
 
-    def mapped(self, convert: Callable[[Any], Any]) -> "Choice":
+    def mapped(self, convert: Callable[[Any], Any]) -> Choice:
         """Options that become equal are merged, so that equal values have equal codes on every rank."""
         merged = Choice.of(list(map(convert, self.options)))
         return Choice(merged.options, merged.codes[self.codes])

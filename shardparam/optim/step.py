@@ -68,7 +68,7 @@ class StepPlan:
         if (details := [group.details for group in groups]) != self._details_key:
             self.details, self._details_key = sum(details, self.members.details), details
 
-    def new_step(self, rates: list[float]) -> "Step":
+    def new_step(self, rates: list[float]) -> Step:
         return Step(self, rates)
 
     def active(self, schedule: Schedule) -> list[_Active]:

@@ -57,7 +57,7 @@ SETTING_CHECKS: dict[str, Callable[[Any, str], Any]] = {
 def _setting(name: str) -> Any:
     check, index = SETTING_CHECKS[name], Settings._fields.index(name)
 
-    def set_it(self: "Parameter", value: Any) -> None:
+    def set_it(self: Parameter, value: Any) -> None:
         settings = list(self.settings)
         settings[index] = check(value, f"{name} of {self.slice.name!r}")
         self.settings = Settings._make(settings)
@@ -69,7 +69,7 @@ def _setting(name: str) -> Any:
 class _OptimizeAttr(MutableMapping[str, float]):
     """Paddle's `{"learning_rate": ...}`, as a view of the parameter."""
 
-    def __init__(self, parameter: "Parameter") -> None:
+    def __init__(self, parameter: Parameter) -> None:
         self._parameter = parameter
 
     def __getitem__(self, key: str) -> float:
@@ -152,7 +152,7 @@ class Parameter(Variable):
         if layerwise_parallel is not False:
             self.layerwise_parallel = layerwise_parallel
         given = (learning_rate, regularizer, need_clip, gradient_clip, do_model_average)
-        if not all(map(operator.is_, given, _DEFAULTS)):
+        if not all(map(operator.is_, given, _DEFAULTS, strict=False)):
             for setting, value in zip(Settings._fields, given):
                 setattr(self, setting, value)
         if optimize_attr is not None:

@@ -49,7 +49,7 @@ class _Holdings(NamedTuple):
     origins: list[tuple[Stream, int | None]] | None  # the lowest rank's
     sources: dict[int, set[str]]  # for values from checkpoints, which saves they are from
 
-    def __or__(self, other: "_Holdings") -> "_Holdings":
+    def __or__(self, other: _Holdings) -> _Holdings:
         sources = {i: self.sources.get(i, set()) | saves for i, saves in other.sources.items()}
         return self._replace(anywhere=self.anywhere | other.anywhere, sources=self.sources | sources)
 
@@ -148,7 +148,7 @@ def _scatter(members: Members, slices: list[Slice]) -> None:
     move(members.world, sends, receives)
 
 
-def _broadcast_plans(slices: list[Slice]) -> "list[tuple[Plan, Table]]":
+def _broadcast_plans(slices: list[Slice]) -> list[tuple[Plan, Table]]:
     by_group = defaultdict(list)
     for slice in slices:
         if len(slice.replicas) > 1:
@@ -162,7 +162,7 @@ def _broadcast_plans(slices: list[Slice]) -> "list[tuple[Plan, Table]]":
     return plans
 
 
-def _broadcast(plans: "list[tuple[Plan, Table]]") -> None:
+def _broadcast(plans: list[tuple[Plan, Table]]) -> None:
     for plan, table in plans:
         Exchange(plan, FromRoot(0), distribute=table.at).finish()
 

@@ -15,4 +15,4 @@ class StoredState(NamedTuple):
     optional: list[Parameter]  # stored only if it is in memory, such as the state of a parameter that is frozen
     after_load: Callable[[set[Variable]], None]  # is told what the checkpoint lacked
     settings: Any = None  # data to store with it, on which it depends
-    for_settings: "Callable[[Any], list[StoredState]] | None" = None  # all the optimizer's states, for stored settings
+    for_settings: Callable[[Any], list[StoredState]] | None = None  # all the optimizer's states, for stored settings

@@ -42,7 +42,7 @@ class CloneInfo(NamedTuple):
 
 
 def _arithmetic(op: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
-    def forward(self: "Variable", other: Any) -> np.ndarray:
+    def forward(self: Variable, other: Any) -> np.ndarray:
         return op(self.__array__(), other.__array__() if isinstance(other, Variable) else other)
 
     return forward, lambda self, other: op(other, self.__array__())

@@ -196,8 +196,7 @@ def _end_program() -> None:
     """The main thread has left the script. While other threads keep the process alive, one answers in its place."""
     watch.program_ended.set()
     if handles_exits() and any(not thread.daemon for thread in ambient.current().owner.threads()[1:]):
-        with contextlib.suppress(RuntimeError):  # Python 3.12.0 to 3.12.2 start no thread now
-            threading.Thread(target=_linger, name=f"{threads.OWN_PREFIX}lingering", daemon=True).start()
+        threading.Thread(target=_linger, name=f"{threads.OWN_PREFIX}lingering", daemon=True).start()
 
 
 def _linger() -> None:

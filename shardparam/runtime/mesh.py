@@ -25,7 +25,7 @@ class Mesh:
         self._arrange(sizes, world() if self._has_ranks else None)
 
     @staticmethod
-    def abstract(**sizes: int) -> "Mesh":
+    def abstract(**sizes: int) -> Mesh:
         """A mesh with no ranks behind it, whose layouts serve `preview` and `summary`."""
         return _AbstractMesh(**sizes)
 

@@ -159,7 +159,9 @@ class MpiTransport(WatchedTransport):
             taken = np.array([mail.taken[peer] for peer in range(self.size)])
             taken_there = np.empty_like(taken)
             yield from _until(self._comm.Ialltoall(taken, taken_there).Test)
-            self.undelivered = next(filter(None, map(mail.undelivered, range(self.size), taken_there.tolist())), None)
+            self.undelivered = next(
+                filter(None, map(mail.undelivered, range(self.size), taken_there.tolist(), strict=False)), None
+            )
         yield from _until(lambda: _all_done(list(self._posted.values())))
         yield from _until(lambda: self._background.is_idle() or has_failed or self.undelivered)
         self._background.stop()
@@ -170,7 +172,7 @@ class MpiTransport(WatchedTransport):
         yield from _until(self._comm.Iallreduce(MPI.IN_PLACE, flags, MPI.MAX).Test)
         return flags.tolist()
 
-    def first_ranks(self, count: int, per_host: int | None = None, is_second: bool = False) -> "MpiTransport | None":
+    def first_ranks(self, count: int, per_host: int | None = None, is_second: bool = False) -> MpiTransport | None:
         """Collective over a world whose ranks are all known to be here: a new world of its first ranks.
 
         It belongs to the current `Ambient`. With `per_host`, it acts as if each host had so many ranks.

@@ -14,13 +14,13 @@ if TYPE_CHECKING:
     from shardparam.runtime.mpi import MpiTransport
 
 _ENDING_SECONDS = 1.0  # how long a thread that has handed over its result may take to end
-_open: dict[watch.WatchedTransport, "SecondThread"] = {}  # by the first transport
+_open: dict[watch.WatchedTransport, SecondThread] = {}  # by the first transport
 
 
 class SecondThread:
     """A real rank's second transport. It has an owner of its own, so neither thread ever waits for the other's call."""
 
-    def __init__(self, first: "MpiTransport") -> None:
+    def __init__(self, first: MpiTransport) -> None:
         home = dataclasses.replace(first.home, owner=Owner())
         self._first = first
         self.transport = cast("MpiTransport", ambient.run_as(home, first.first_ranks, first.size, is_second=True))
@@ -29,7 +29,7 @@ class SecondThread:
             first.home.at_end.callback(self._close)
 
     @staticmethod
-    def of(world: Communicator) -> "SecondThread | None":
+    def of(world: Communicator) -> SecondThread | None:
         """Collective over the world: the one that it has, unless its ranks are simulated or MPI allows no threads."""
         with world.operation:
             world.agree("the start of a second thread's transport")

@@ -217,7 +217,9 @@ class _Simulation:
         return results
 
 
-def simulate(fn: Callable[..., Result], *args: Any, ranks: int, ranks_per_host: int | None = None) -> list[Result]:
+def simulate[Result](
+    fn: Callable[..., Result], *args: Any, ranks: int, ranks_per_host: int | None = None
+) -> list[Result]:
     """Run `fn(*args)` once per rank, in this process, and return the results by rank.
 
     Ranks take turns, switching only inside collectives, so a simulation is repeatable. If a rank raises, the
@@ -227,7 +229,9 @@ def simulate(fn: Callable[..., Result], *args: Any, ranks: int, ranks_per_host: 
     return run_ranks(lambda: fn(*args), ranks, ranks_per_host, ProcessState(check_integer(ranks, "ranks", 1)))
 
 
-def run_ranks(work: Callable[[], Result], ranks: int, per_host: int | None, state: ProcessState) -> list[Result]:
+def run_ranks[Result](
+    work: Callable[[], Result], ranks: int, per_host: int | None, state: ProcessState
+) -> list[Result]:
     per_host = ranks if per_host is None else check_integer(per_host, "ranks_per_host", 1)
     simulation = _Simulation(ranks, per_host, state)
     for _ in range(ranks):

@@ -14,11 +14,11 @@ from shardparam.comm.transport import Transport, user_line
 class Turns(Protocol):
     """What a transport needs of its simulation."""
 
-    ranks: "list[SimulatedTransport]"
-    ready: "deque[SimulatedTransport]"
+    ranks: list[SimulatedTransport]
+    ready: deque[SimulatedTransport]
     due: deque[Lane]  # background lanes that can advance
 
-    def sleep(self, rank: "SimulatedTransport") -> None: ...
+    def sleep(self, rank: SimulatedTransport) -> None: ...
 
     def fail(self, reason: str) -> None: ...
 

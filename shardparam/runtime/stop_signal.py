@@ -11,7 +11,7 @@ from shardparam.base.signals import Disposition
 from shardparam.runtime.shield import STOP_SIGNALS, shield_workers
 from shardparam.runtime.world import world
 
-_listeners: "set[StopSignal]" = set()
+_listeners: set[StopSignal] = set()
 _dispositions_before: dict[int, Disposition] = {}
 
 
@@ -20,7 +20,7 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
         listener.request()
 
 
-def _listen(listener: "StopSignal") -> None:
+def _listen(listener: StopSignal) -> None:
     if threading.current_thread() is not threading.main_thread():
         raise RuntimeError("make a StopSignal in the main thread, the only one that Python lets handle signals")
     shield_workers()
@@ -37,7 +37,7 @@ def _restore_handlers() -> None:
         _dispositions_before.popitem()[1].restore()
 
 
-def _stop_listening(listener: "StopSignal") -> None:
+def _stop_listening(listener: StopSignal) -> None:
     _listeners.discard(listener)
     if not _listeners:
         _restore_handlers()

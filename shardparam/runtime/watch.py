@@ -31,7 +31,7 @@ _HOLD_SECONDS = 5.0  # how long a signal handler waits for an operation that wai
 _PROCESS = os.urandom(8)
 _wait_numbers = itertools.count()
 
-live: list["WatchedTransport"] = []  # all open transports of this process: a probe may arrive on any of them
+live: list[WatchedTransport] = []  # all open transports of this process: a probe may arrive on any of them
 os.register_at_fork(after_in_child=live.clear)
 program_ended = threading.Event()  # the main thread has left the script, though other threads may go on
 
@@ -53,13 +53,13 @@ class Need(NamedTuple):
 class Wait(NamedTuple):
     """One wait of this process that has lasted a while, as probes describe it to other ranks."""
 
-    transport: "WatchedTransport"
+    transport: WatchedTransport
     identity: tuple[bytes, int]
     text: str
     needs: list[Need]
     in_program: bool  # the main thread waits, so only the peer's main thread can serve it
 
-    def holds_up(self, transport: "WatchedTransport") -> bool:
+    def holds_up(self, transport: WatchedTransport) -> bool:
         """Whether this process can make no call on a transport before this wait is over."""
         if transport.is_second == self.transport.is_second:
             return True

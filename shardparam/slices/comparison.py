@@ -41,7 +41,9 @@ def digest(slice: Slice, number: int) -> int:
 def compare(world: Group, slices: Iterable[Slice], call: str, details: Details | None = None) -> None:
     """Collective over the world: raise `CollectiveError` on every rank if replicas differ in any bit."""
     listed = list(slices)
-    if is_balanced(world.agree(call, sum(map(digest, listed, range(len(listed)))), operator.add, details)):
+    if is_balanced(
+        world.agree(call, sum(map(digest, listed, range(len(listed)), strict=False)), operator.add, details)
+    ):
         return
     mine = [_hash(slice, 0) if len(slice.replicas) > 1 else 0 for slice in listed]
     table = np.array(world.collect("the comparison of replicas", mine), np.uint64)

@@ -47,7 +47,7 @@ class Link(ABC):
         """Waits for all that `expect_values` was told of."""
 
     @abstractmethod
-    def before_reduction(self, links: "list[Link]", weight: float | None, is_whole: bool) -> None:
+    def before_reduction(self, links: list[Link], weight: float | None, is_whole: bool) -> None:
         """Collective over the world, on the first of the links whose gradients are about to be reduced.
 
         It finishes what the program has begun with them. With `is_whole`, no gradient is left in shares.

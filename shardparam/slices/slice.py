@@ -134,14 +134,14 @@ class Slice:
         """Has no dense value for now, so that its shape is open."""
         self.is_empty, self.dtype = True, dtype
 
-    def twin(self, name: str, array: np.ndarray | None) -> "Slice":
+    def twin(self, name: str, array: np.ndarray | None) -> Slice:
         """Another slice with the same placement, recipe and stream."""
         twin = Slice(name, self.world, self.stream, self.dtype, self.placement, self.recipe, self.is_named)
         twin.array, twin.source = array, self.source
         twin.is_empty, twin.placed, twin.synced = self.is_empty, self.placed, self.synced
         return twin
 
-    def stand_in_for(self, outer: "Slice", gathered: Placement | None) -> None:
+    def stand_in_for(self, outer: Slice, gathered: Placement | None) -> None:
         """Makes a twin the slice that a `gathered` block shows: under a `gathered` placement, or the same one."""
         self.stands_in_for, self.interim = outer, GATHERED
         self.compared = outer.compared or gathered is not None  # gathered copies are made from the same pieces

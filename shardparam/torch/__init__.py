@@ -5,7 +5,7 @@ Importing it imports PyTorch, so `import shardparam` leaves that to the first us
 
 from shardparam.base import versions as _versions
 
-_versions.require("torch", "2.5", "sp.torch")
+_versions.require("torch", "2.16", "sp.torch")
 
 from shardparam.torch.collectives import all_gather, all_reduce, all_to_all, exchange, fan_out, reduce_scatter, split
 from shardparam.torch.construction.recording import lazy

@@ -1,5 +1,6 @@
 """Between tensors and arrays, in the same memory."""
 
+import math
 import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,9 +9,8 @@ import numpy as np
 import torch
 import xxhash
 
-from shardparam.base import allocation
 from shardparam.base.dtypes import NAMES, as_dtype
-from shardparam.torch.internals import forbid_writes, tree_leaves, tree_map
+from shardparam.torch.internals import refuse_access, storage_without_memory, tree_leaves, tree_map
 
 
 def to_torch(array: np.ndarray) -> Any:
@@ -19,11 +19,11 @@ def to_torch(array: np.ndarray) -> Any:
     return torch.from_numpy(array)
 
 
-def storage_of_nans(nbytes: int) -> Any:
-    """It takes no memory and no address space of its own. A write raises, and so does asking for `data_ptr()`."""
-    tensor = torch.from_numpy(allocation.nans(nbytes))
-    forbid_writes(tensor)
-    return tensor.untyped_storage()
+def tensor_without_memory(shape: tuple[int, ...], dtype: Any, message: str) -> Any:
+    """Any access to its values raises the message."""
+    tensor = tensor_over(storage_without_memory(math.prod(shape) * dtype.itemsize), dtype, shape)
+    refuse_access(tensor.untyped_storage(), message)
+    return tensor
 
 
 def tensor_over(storage: Any, dtype: Any, shape: tuple[int, ...], first_byte: int = 0) -> Any:

@@ -40,7 +40,7 @@ class _Lookout(torch.overrides.TorchFunctionMode):
         self._unhook = weakref.finalize(self, hook.remove)
 
     @classmethod
-    def on_duty(cls) -> "_Lookout | None":
+    def on_duty(cls) -> _Lookout | None:
         """That of this thread. There can be none inside a mode of the program's, whose exit would remove it."""
         modes = function_modes() or [cls().__enter__()]
         return modes[0] if len(modes) == 1 and isinstance(modes[0], cls) else None
@@ -105,7 +105,7 @@ class Arrivals:
             self._lookout = None
 
 
-_WAITING: "weakref.WeakSet[Arrivals]" = weakref.WeakSet()
+_WAITING: weakref.WeakSet[Arrivals] = weakref.WeakSet()
 
 
 def _before_fork() -> None:

@@ -28,7 +28,7 @@ class Axes(NamedTuple):
     experts: str | None
 
     @classmethod
-    def checked(cls, mesh: Any, **options: Any) -> "Axes":
+    def checked(cls, mesh: Any, **options: Any) -> Axes:
         named = {option: axis for option, axis in options.items() if axis is not None}
         for option, axis in named.items():
             if not isinstance(axis, str):

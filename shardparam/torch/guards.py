@@ -37,7 +37,7 @@ class Guard:
         setattr(tensor, _GUARD, self)
 
     @classmethod
-    def of(cls, tensor: Any) -> "Guard":
+    def of(cls, tensor: Any) -> Guard:
         return find_guard(tensor) or cls(tensor)
 
     def allow_copies(self, make_copy: Callable[[Any], Any] | None) -> None:

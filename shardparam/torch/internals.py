@@ -8,30 +8,26 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardparam.base.versions import is_at_least
-
 version_of = attrgetter("_version")  # autograd's count of a tensor's in-place edits
 base_of = attrgetter("_base")  # the tensor that a view is of
-_set_versions = attrgetter("_C._autograd._unsafe_set_version_counter")(torch)
+set_versions = attrgetter("_C._autograd._unsafe_set_version_counter")(torch)  # those counts, of a list of tensors
 at_end_of_backward = attrgetter("autograd.Variable._execution_engine.queue_callback")(torch)
 ignoring_subclasses = attrgetter("_C.DisableTorchFunctionSubclass")(torch)
 tree_leaves, tree_map = attrgetter("tree_leaves", "tree_map")(attrgetter("utils._pytree")(torch))
-CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # from 2.12
-forbid_writes = attrgetter("_C._set_throw_on_mutable_data_ptr")(torch)  # to the memory of a tensor's storage
-_SETS_MANY_VERSIONS = is_at_least("torch", "2.7")
-_storage_uses: Any = getattr(attrgetter("_C")(torch), "_storage_Use_Count", None)
+_storage_uses = attrgetter("_C._storage_Use_Count")(torch)
 backward_number = attrgetter("_C._current_graph_task_id")(torch)  # of the run of autograd's engine
 _has_storage, _is_alias_of = attrgetter("_has_storage", "_is_alias_of")(attrgetter("_C")(torch))
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def set_versions(tensors: Any, versions: Any) -> None:
-    """Set autograd's counts of in-place edits. Before 2.7, PyTorch takes one tensor at a time."""
-    if _SETS_MANY_VERSIONS:
-        _set_versions(tensors, versions)
-    else:
-        for tensor, version in zip(tensors, versions):
-            _set_versions(tensor, version)
+def storage_without_memory(nbytes: int) -> Any:
+    """It takes no address space. Put its tensors into it, and then call `refuse_access`."""
+    return torch._C._construct_storage_from_data_pointer(0, torch.device("cpu"), nbytes)  # noqa: SLF001
+
+
+def refuse_access(storage: Any, message: str) -> None:
+    """Whatever reads or writes the storage's present memory raises, even a function that asks no tensor's class."""
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)  # noqa: SLF001
 
 
 def swap_memory(first: Any, second: Any) -> None:
@@ -59,12 +55,7 @@ def registries(module: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, A
 
 
 def tensors_sharing_memory(tensor: Any) -> int:
-    """A count that grows with each tensor in the same storage, and with each owner of this one outside Python.
-
-    It is 0 where PyTorch is too old to tell.
-    """
-    if _storage_uses is None:
-        return 0
+    """A count that grows with each tensor in the same storage, and with each owner of this one outside Python."""
     with torch.inference_mode(False), torch.enable_grad():
         # A graph that is still alive owns it through this node, so one is counted whether or not there is a graph.
         node = torch.autograd.graph.get_gradient_edge(tensor).node if tensor.requires_grad else None
@@ -84,28 +75,27 @@ def wrap_calls(module: Any, wrapper: Callable[..., Any]) -> None:
             vars(module)[name] = functools.partial(wrapper, run_module)
 
 
-def _skip_frames(function: Function, with_callees: bool) -> Function:
+def _skip_frames[Function: Callable[..., Any]](function: Function, with_callees: bool) -> Function:
     """`torch.compile` makes no graph that starts in this function. The public way takes two seconds to import."""
     frames = attrgetter("_C._dynamo.eval_frame")(torch)
-    if hasattr(frames, "set_code_exec_strategy"):  # from 2.7
-        actions, strategy = attrgetter("_FrameAction", "_FrameExecStrategy")(frames)
-        callees = actions.SKIP if with_callees else actions.DEFAULT
-        frames.set_code_exec_strategy(function.__code__, strategy(actions.SKIP, callees))
+    actions, strategy = attrgetter("_FrameAction", "_FrameExecStrategy")(frames)
+    callees = actions.SKIP if with_callees else actions.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, strategy(actions.SKIP, callees))
     return function
 
 
-def compiled_only_inline(function: Function) -> Function:
+def compiled_only_inline[Function: Callable[..., Any]](function: Function) -> Function:
     """A graph may take in this function, but none starts in it or in what it calls."""
     return _skip_frames(function, with_callees=True)
 
 
-def outside_graphs(function: Function) -> Function:
+def outside_graphs[Function: Callable[..., Any]](function: Function) -> Function:
     """A graph breaks at this function, though what it calls may be compiled."""
     vars(function)["_torchdynamo_disable"] = True
     return _skip_frames(function, with_callees=False)
 
 
-def never_compiled(function: Function) -> Function:
+def never_compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """Keeps `torch.compile` out of a function and all that it calls."""
     return compiled_only_inline(outside_graphs(function))
 
@@ -194,7 +184,7 @@ def without_dispatch_modes() -> Any:
 
 def has_views(tensor: Any) -> bool:
     """Whether another tensor, or an array, lies in this one's memory."""
-    return _storage_uses is not None and not tensor.is_sparse and count_users(tensor.untyped_storage()) > 2
+    return not tensor.is_sparse and count_users(tensor.untyped_storage()) > 2
 
 
 def function_modes() -> list[Any]:

@@ -18,7 +18,7 @@ from shardparam.parameters.parameter_tuple import ParameterTuple
 from shardparam.parameters.variable import Variable
 from shardparam.runtime.world import world
 from shardparam.slices.slice import Slice
-from shardparam.torch.arrays import numpy_dtype, storage_of_nans, tensor_over
+from shardparam.torch.arrays import numpy_dtype, tensor_without_memory
 from shardparam.torch.axes import Axes, Place
 from shardparam.torch.batch_norm import SyncForward
 from shardparam.torch.construction.storage import recipe_of
@@ -129,10 +129,10 @@ def _link(module: Any, members: dict[Variable, Tie], axes: Axes) -> ModuleLink:
 
 def _let_go(member: Variable, tensor: Any) -> None:
     """A tensor of another stage keeps its shape, and has no memory."""
-    with ignoring_subclasses():
-        tensor.data = tensor_over(storage_of_nans(tensor.nbytes), tensor.dtype, tuple(tensor.shape))
     where = member.layout.where if member.layout else ""
     reason = f"on this rank, since it lies at {where}; use it in its own unit, or inside sp.torch.gathered"
+    with ignoring_subclasses():
+        tensor.data = tensor_without_memory(tuple(tensor.shape), tensor.dtype, f"cannot use {member.name!r} {reason}")
     guard = Guard.of(tensor)
     guard.name_as(repr(member.name))
     guard.block(tensor, "stage", reason)

@@ -59,7 +59,7 @@ def changes_nothing(tensor: Any, function: Any, args: Any, kwargs: Any) -> bool:
 class Source(Protocol):
     """Memory that has one split weight's values, at least for a while."""
 
-    def serve(self, tensor: Any, use: str) -> tuple[Any, "Source"]:
+    def serve(self, tensor: Any, use: str) -> tuple[Any, Source]:
         """The watched tensor itself if it has its values now, or else a stand-in; and where those lie."""
 
     def whole_shape(self, tensor: Any) -> tuple[int, ...] | None:

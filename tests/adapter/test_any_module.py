@@ -295,6 +295,17 @@ def test_only_the_ranks_along_the_axis_take_part():
     sp.world().barrier()
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("read", [torch.tensor, torch.ones(1).new_tensor, lambda w: torch.as_tensor(w, torch.half)])
+def test_a_function_that_cannot_fetch_a_sharded_weight_raises(read):
+    pair = Pair("sharded")
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"weight\.clone\(\)"):
+            read(pair.model.first.weight)
+        pair.train(plain_loss, steps=1)
+
+
 class Product(torch.autograd.Function):
     @staticmethod
     def forward(context, x, weight):

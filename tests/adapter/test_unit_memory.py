@@ -47,13 +47,6 @@ def test_address_space_and_mappings_follow_the_share_and_not_the_model(tmp_path)
     jobs.passes([sys.executable, jobs.script(tmp_path, UNDER_A_LIMIT)], env={"OMP_NUM_THREADS": "1"})
 
 
-@pytest.fixture(params=["pooled", "reserved"])
-def either_memory(request, monkeypatch):
-    """Also the memory that an older PyTorch gets."""
-    if request.param == "reserved":
-        monkeypatch.setattr("shardparam.torch.sharding.memory.CAN_SWAP_MEMORY", False)
-
-
 def numbered_layers():
     """All of a layer's weights are its number, from 1."""
     model = torch.nn.Sequential(*(torch.nn.Linear(70, 70) for _ in range(4)))
@@ -71,7 +64,7 @@ def keep_views_of_the_second(model, make_view):
 
 @pytest.mark.ranks(2, ranks_per_host=1)
 @pytest.mark.parametrize("make_view", [torch.t, torch.Tensor.numpy], ids=["tensor", "array"])
-def test_a_kept_view_never_shows_another_layer(make_view, either_memory):
+def test_a_kept_view_never_shows_another_layer(make_view):
     model, seen = numbered_layers(), set()
     optimizer = sp.optim.SGD(sp.from_torch(model, shard="dp"), 0.0)
     views = keep_views_of_the_second(model, make_view)

@@ -121,7 +121,7 @@ def test_a_rule_matches_one_process_and_resumes_on_other_ranks(kind, dtype, shar
 def test_muon_matches_pytorchs(options, in_bfloat16, monkeypatch):
     torch = pytest.importorskip("torch")
     if not in_bfloat16:  # without PyTorch's rounding, the formulas agree closely
-        monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+        monkeypatch.setattr(torch, "bfloat16", torch.float32)
     starts = [noise(k, shape, np.float32) for k, shape in enumerate([(12, 30), (30, 12), (1, 5)])]
     ours, tensors = [sp.Parameter(start) for start in starts], [torch.tensor(start) for start in starts]
     optimizers = sp.optim.Muon(ours, 0.02, **options), torch.optim.Muon(tensors, 0.02, **options)

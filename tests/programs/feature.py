@@ -30,7 +30,7 @@ class Feature:
     act: Callable
     phase: Phase
     kinds: frozenset[str]  # the kinds of split under which it must work
-    needs: tuple["Feature", ...]  # what a program that has it must be set up with
+    needs: tuple[Feature, ...]  # what a program that has it must be set up with
     uses: frozenset[str]
     rules_out: frozenset[str]  # no program has both this feature and one that `uses` any of these
 

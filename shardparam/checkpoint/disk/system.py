@@ -121,5 +121,5 @@ def has_lease(descriptor: int) -> bool:
     """Whether there is a read lease, and no process has tried to open the file for writing since it was taken."""
     try:
         return fcntl.fcntl(descriptor, fcntl.F_GETLEASE) == fcntl.F_RDLCK
-    except (AttributeError, OSError):
+    except AttributeError, OSError:
         return False

@@ -42,7 +42,7 @@ class Entry(NamedTuple):
     shape: Shape
 
     @classmethod
-    def of(cls, name: str, dtype: np.dtype, shape: Shape) -> "Entry":
+    def of(cls, name: str, dtype: np.dtype, shape: Shape) -> Entry:
         """The entry for an array."""
         return cls(name, _CODES[NAMES[dtype]], shape)
 
@@ -107,7 +107,7 @@ def _parse_entry(name: str, record: Any) -> tuple[int, int, Entry]:
         form = type(sizes) is list and type(start) is type(stop) is int and _shape_and_bits(code, *sizes)
         if form and 8 * (stop - start) == form[1]:
             return start, stop, Entry(name, code, form[0])
-    except (LookupError, TypeError, ValueError):
+    except LookupError, TypeError, ValueError:
         pass
     raise ValueError(f"the dtype, shape or offsets of {name!r} are wrong: {str(record)[:200]}")
 
@@ -119,7 +119,7 @@ def parse_header(head: bytes, file_size: int) -> tuple[list[Entry], dict[str, st
     if type(metadata) is not dict or not all(type(value) is str for value in metadata.values()):
         raise ValueError("its metadata is not text")
     entries, reached = [], 0
-    for start, stop, entry in sorted(map(_parse_entry, records, records.values())):
+    for start, stop, entry in sorted(map(_parse_entry, records, records.values(), strict=False)):
         if start != reached:
             raise ValueError(f"{entry.name!r} overlaps the tensor before it, or leaves a gap")
         entries.append(entry)

@@ -39,7 +39,7 @@ class Tensor(NamedTuple):
     def piece_count(self) -> int:
         return self.table.piece_count
 
-    def as_vector(self) -> "Tensor":
+    def as_vector(self) -> Tensor:
         """A scalar, with one dim."""
         return self._replace(shape=(1,), table=self.table.as_vector())
 

@@ -70,7 +70,7 @@ class CheckedFile:
             "fetch it again"
         )
 
-    def __deepcopy__(self, memo: object) -> "CheckedFile":
+    def __deepcopy__(self, memo: object) -> CheckedFile:
         return self
 
     def __reduce__(self) -> NoReturn:

@@ -74,11 +74,11 @@ class StoredTensor(MetaTensor):
     init: _View
     _FIX = "call read() on it, or init_data() on a parameter made from it"
 
-    def _with(self, box: Box, dims: tuple[int, ...]) -> "StoredTensor":
+    def _with(self, box: Box, dims: tuple[int, ...]) -> StoredTensor:
         view = replace(self.init, box=box, dims=dims)
         return StoredTensor(view, view.shape, self.dtype)
 
-    def __getitem__(self, key: Any) -> "StoredTensor":  # type: ignore[override]
+    def __getitem__(self, key: Any) -> StoredTensor:  # type: ignore[override]
         """Integers, slices with a step of 1, and one `...`."""
         items = list(key) if isinstance(key, tuple) else [key]
         at = next((i for i, item in enumerate(items) if item is ...), len(items))
@@ -101,16 +101,16 @@ class StoredTensor(MetaTensor):
                 )
         return self._with(self.init.narrowed(tuple(box)), tuple(dims))
 
-    def transpose(self, *dims: Any) -> "StoredTensor":
+    def transpose(self, *dims: Any) -> StoredTensor:
         """As NumPy's."""
         order = np.empty(range(self.ndim)).transpose(*dims).shape  # a shape that spells out where each dim goes
         return self._with(self.init.box, tuple(self.init.dims[dim] for dim in order))
 
     @property
-    def T(self) -> "StoredTensor":
+    def T(self) -> StoredTensor:
         return self.transpose()
 
-    def astype(self, dtype: Any) -> "StoredTensor":
+    def astype(self, dtype: Any) -> StoredTensor:
         """The same values, to be read in another dtype."""
         return StoredTensor(self.init, self.shape, initializer(self.init, self.shape, dtype).dtype)
 

@@ -33,10 +33,10 @@ class PieceTable(NamedTuple):
     measure: int  # the sum of their hashed measures
     rows: bytes  # of int64, for each: its place in a file, its corner and its shape
 
-    def joined(self, other: "PieceTable") -> "PieceTable":
+    def joined(self, other: PieceTable) -> PieceTable:
         if not self.code or self.code != other.code or len(self.extent) != len(other.extent):
             return self._replace(code="")
-        extent = tuple(map(max, self.extent, other.extent))
+        extent = tuple(map(max, self.extent, other.extent, strict=False))
         return PieceTable(self.code, extent, self.measure + other.measure, self.rows + other.rows)
 
     def check_complete(self, name: str, source: Source) -> None:
@@ -67,7 +67,7 @@ class PieceTable(NamedTuple):
                 pieces.append(Piece(source.file(number, data_start), start, its))
         return pieces
 
-    def as_vector(self) -> "PieceTable":
+    def as_vector(self) -> PieceTable:
         """A scalar's one piece, with one dim."""
         return self._replace(extent=(1,), rows=self.rows + array.array("q", (0, 1)).tobytes())
 

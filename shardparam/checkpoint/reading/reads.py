@@ -110,7 +110,7 @@ def plan_reads(pieces: list[Piece], box: Box, out: np.ndarray, conversion: Conve
             start += math.prod(shape_of(stretch)) * conversion.source.itemsize
 
 
-def _in_threads(items: list[Item], work: Callable[[Item, np.ndarray], object], sizes: list[int]) -> None:
+def _in_threads[Item](items: list[Item], work: Callable[[Item, np.ndarray], object], sizes: list[int]) -> None:
     """Call `work(item, buffer)` on a few threads, where `buffer` has the largest of the items' `sizes` in bytes."""
 
     def some(first: int, last: int) -> None:

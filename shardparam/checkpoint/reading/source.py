@@ -105,14 +105,14 @@ def checkpoint_exists(path: Any) -> bool:
     return _between_saves(as_path(path), _holds_something)
 
 
-def _between_saves(path: str, look: Callable[[str], Result]) -> Result:
+def _between_saves[Result](path: str, look: Callable[[str], Result]) -> Result:
     """Call `look` with where the checkpoint of `path` is, and again if a save has replaced it in the meantime."""
     with file_errors(f"read {path}"):
         for _ in range(ATTEMPTS - 1):
             before = swap.locate(path)
             try:
                 result = look(before.folder)
-            except (OSError, CheckpointError):
+            except OSError, CheckpointError:
                 if swap.locate(path) == before:
                     raise
             else:

@@ -127,7 +127,7 @@ def _chunks(outputs: list[Output]) -> Iterator[_Chunk]:
     yield chunk
 
 
-def _filled(outputs: list[Output]) -> Generator[np.ndarray, None, None]:
+def _filled(outputs: list[Output]) -> Generator[np.ndarray]:
     """The bytes of each chunk. The next one is filled while the caller writes this one."""
     with ThreadPoolExecutor(1) as reader:
         started = (reader.submit(chunk.fill) for chunk in _chunks(outputs))

@@ -48,7 +48,7 @@ class Output(NamedTuple):
     def name(self) -> str:
         return self.entry.name
 
-    def named(self, name: str) -> "Output":
+    def named(self, name: str) -> Output:
         return self._replace(entry=self.entry._replace(name=name))
 
     def add_up(self, box: Box, scale: Scale | None, out: np.ndarray) -> None:

@@ -104,7 +104,7 @@ class _Findings(NamedTuple):
     refusal: str  # of `extra`
 
     @classmethod
-    def here(cls, contents: Contents, refusal: str) -> "_Findings":
+    def here(cls, contents: Contents, refusal: str) -> _Findings:
         variables, state = contents.variables, contents.state
         lazy = {key for key, v in variables.items() if not v.is_init and key not in state}
         # Replicas need agree only if they are trained together, which a tuple's `init_data` or a reduction begins.
@@ -114,7 +114,7 @@ class _Findings(NamedTuple):
         step_counts = {(key, v.data.item() if v.is_init else 0) for key, v in state.items() if v.name == "steps"}
         return cls(lazy, untrained, needed, step_counts, refusal)
 
-    def joined(self, other: "_Findings") -> "_Findings":
+    def joined(self, other: _Findings) -> _Findings:
         return _Findings(
             self.lazy | other.lazy,
             self.untrained | other.untrained,

@@ -41,7 +41,7 @@ class _State(enum.Enum):
     FINISHED = enum.auto()
 
 
-def loop_of(gradients: Iterable[Gradient]) -> "Accumulator | None":
+def loop_of(gradients: Iterable[Gradient]) -> Accumulator | None:
     """The accumulator that has any of these in a loop, or waiting for the step after one."""
     return next(filter(None, map(attrgetter("loop"), gradients)), None)
 
@@ -124,7 +124,7 @@ class Accumulator:
             )
         return None
 
-    def _exact_sum(self, overs: list[tuple[int, ...]], details: Details) -> "ExactSum":
+    def _exact_sum(self, overs: list[tuple[int, ...]], details: Details) -> ExactSum:
         from shardparam.gradients.accumulation.exact_sum import ExactSum
         from shardparam.gradients.reduction.reducer import Reducer
 

@@ -45,7 +45,7 @@ class Bucket:
         return Expected(self.expected.dtypes, [stop - start for start, stop in self.share_bounds])
 
     @functools.cached_property
-    def room(self) -> "HeldSum":
+    def room(self) -> HeldSum:
         """Memory for this rank's shares of the sums, which the next that is held overwrites."""
         return HeldSum(self.plan, *self.plan.new_shares(self.plan.dtype))
 
@@ -67,13 +67,13 @@ class HeldSum:
         self.at = at  # of each of this rank's segments
 
     @classmethod
-    def of(cls, bucket: Bucket, shares: list[np.ndarray], written: Written | None) -> "HeldSum":
+    def of(cls, bucket: Bucket, shares: list[np.ndarray], written: Written | None) -> HeldSum:
         table = Table(shares, bucket.expected_shares)
         if written:
             _copy_overlapping(table, bucket.expected_shares.sizes * bucket.plan.dtype.itemsize, written)
         return cls(bucket.plan, table.arrays, bucket.plan.mine_in_shares(table.at))
 
-    def hold(self, visitor: Visitor | None = None) -> "HeldSum":
+    def hold(self, visitor: Visitor | None = None) -> HeldSum:
         """Has all segments visited, on this rank's threads."""
         if visitor:
             threads.spread(visitor(self.at), 0, len(self.at), self.plan.elements)

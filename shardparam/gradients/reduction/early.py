@@ -115,7 +115,7 @@ class Wish(NamedTuple):
     order: list[int]  # in which the first of them has made its gradients
     is_worth_it: bool  # on all of them
 
-    def combine(self, other: "Wish") -> "Wish":
+    def combine(self, other: Wish) -> Wish:
         return Wish(self.order or other.order, self.is_worth_it and other.is_worth_it)
 
 

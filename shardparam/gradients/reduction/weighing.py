@@ -43,7 +43,7 @@ class Weighing(NamedTuple):
     routed: tuple[int, ...] = ()  # along which each term is the sum of all ranks' means
 
     @classmethod
-    def of(cls, slice: Slice, scattered: int | None = None, is_sparse: bool = False) -> "Weighing":
+    def of(cls, slice: Slice, scattered: int | None = None, is_sparse: bool = False) -> Weighing:
         """Sparse rows travel along the routed axes, so there their ranks are weighed as replicas are."""
         placement, grid = slice.placement, slice.placement.grid
         if scattered is None and not placement.has_special_axes:

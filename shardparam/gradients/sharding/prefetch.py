@@ -32,10 +32,10 @@ class _Guess:
         self._is_trusted = True  # it has not been wrong since
         self._was_stale = False  # the values changed before their use, as they do in a step
 
-    def predict(self) -> "Fetcher | None":
+    def predict(self) -> Fetcher | None:
         return self._following() if self._is_trusted and not self._was_stale else None
 
-    def learn(self, actual: "Fetcher") -> None:
+    def learn(self, actual: Fetcher) -> None:
         if (before := self._following()) is actual:
             self._is_trusted = True
         else:
@@ -53,7 +53,7 @@ class _Sequence:
         self._guess: _Guess | None = None  # that the last one has made
         self._prefetched: Ref = _nobody
 
-    def advance(self, fetcher: "Fetcher", guess: _Guess) -> None:
+    def advance(self, fetcher: Fetcher, guess: _Guess) -> None:
         """This one fetches now, with its guess of the next. Another one's prefetch was a mistake."""
         if self._guess:
             self._guess.learn(fetcher)
@@ -61,7 +61,7 @@ class _Sequence:
             prefetched.drop_prefetch()
         self.last, self._guess, self._prefetched = weakref.ref(fetcher), guess, _nobody
 
-    def note_prefetch(self, fetcher: "Fetcher") -> None:
+    def note_prefetch(self, fetcher: Fetcher) -> None:
         self._prefetched = weakref.ref(fetcher)
 
 

@@ -60,7 +60,7 @@ class Deferred(torch.Tensor):
         deferred.step, deferred.place = step, place
         return deferred
 
-    def as_weight(self) -> "Deferred":
+    def as_weight(self) -> Deferred:
         """Makes it count as an `nn.Parameter`."""
         count_as_parameter(self)
         return self
@@ -90,7 +90,7 @@ class Deferred(torch.Tensor):
         meta_args, meta_kwargs = tree_map(lambda leaf: metas.get(id(leaf), leaf), (args, kwargs))
         try:
             preview = function(*meta_args, **meta_kwargs)
-        except (RuntimeError, TypeError):
+        except RuntimeError, TypeError:
             args, kwargs = _with_values((args, kwargs), {})
             return function(*args, **kwargs)
         if preview is None or any(map(version_of, metas.values())):

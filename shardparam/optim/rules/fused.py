@@ -23,7 +23,7 @@ class FusedRule(Rule, ABC):
     def check_settings(self) -> None:
         self.kernel_arguments()
 
-    def make_updater(self, state: State) -> "Updater":
+    def make_updater(self, state: State) -> Updater:
         from shardparam.optim.updaters.fused import Fused
 
         return Fused(self, title(self), state)

@@ -57,7 +57,7 @@ class Rule:
         if type(self).update is Rule.update:
             raise WrongTypeError(f"{title(self)} must define update(self, data, grad, state, rate, step)")
 
-    def make_updater(self, state: State) -> "Updater":
+    def make_updater(self, state: State) -> Updater:
         """What applies the rule to the parameters that have this state."""
         from shardparam.optim.updaters.elementwise import Elementwise
         from shardparam.optim.updaters.whole_tensors import WholeTensors
@@ -120,7 +120,11 @@ class Attributes:
 
     def text(self) -> str:
         now, seen = self._present(), self._seen
-        if not self._text or len(now) != len(seen) or not all(map(operator.is_, now.values(), seen.values())):
+        if (
+            not self._text
+            or len(now) != len(seen)
+            or not all(map(operator.is_, now.values(), seen.values(), strict=False))
+        ):
             changed = {key: value for key, value in now.items() if key not in seen or seen[key] is not value}
             self._agreed |= {key: repr(value) for key, value in changed.items() if key[0] != "_" and _is_plain(value)}
             listed = ", ".join(f"{key!r}: {value}" for key, value in self._agreed.items())

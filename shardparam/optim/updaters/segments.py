@@ -21,7 +21,7 @@ from shardparam.slices.slice import Slice
 class Segments:
     """This rank's segments of a plan's tensors: a `table` with a row for each, as `columns` describes it."""
 
-    def __init__(self, plan: Plan, owners: np.ndarray, table: np.ndarray, data: np.ndarray, locations: "Locations"):
+    def __init__(self, plan: Plan, owners: np.ndarray, table: np.ndarray, data: np.ndarray, locations: Locations):
         self.plan, self.table, self._locations = plan, table, locations
         self.owners, self.data = owners, data  # by tensor of the plan: its parameter, and the address of its values
 

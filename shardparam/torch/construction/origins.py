@@ -13,7 +13,7 @@ from shardparam.torch.construction.storage import has_cpu_storage, lazy_storage_
 from shardparam.torch.internals import ignoring_subclasses
 
 _Weights = weakref.WeakValueDictionary[int, Any]  # by their ids, since tensors compare by their values
-_BY_STORAGE: "weakref.WeakKeyDictionary[Any, _Weights]" = weakref.WeakKeyDictionary()
+_BY_STORAGE: weakref.WeakKeyDictionary[Any, _Weights] = weakref.WeakKeyDictionary()
 
 
 def _storages(tensors: Iterable[Any]) -> list[Any]:

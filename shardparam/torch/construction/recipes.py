@@ -61,7 +61,7 @@ class Recorded(Seeded):
     dtype: Any = torch.float32  # of the start
     edits: tuple[Edit, ...] = ()
 
-    def then(self, edit: Edit) -> "Recorded":
+    def then(self, edit: Edit) -> Recorded:
         return replace(self, edits=(*self.edits, edit))
 
     def make(self, site: Site, box: Box) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from shardparam.base import ambient, versions
+from shardparam.base import ambient
 from shardparam.hf.pretrained import opening_with
 from shardparam.init.distributions import Law
 from shardparam.init.initializer import Initializer
@@ -330,7 +330,6 @@ def lazy() -> Iterator[None]:
     `torch.manual_seed` and `sp.set_seed`. What cannot be made by the slice is made whole, one tensor at a time, and
     waits in a temporary file. The weights of transformers' `from_pretrained` stay in their files.
     """
-    versions.require("torch", "2.13", "sp.torch.lazy()")  # for `redispatch_function`
     spool = Spool()
     tracker = Tracker(spool)
     models = PretrainedModels(tracker)

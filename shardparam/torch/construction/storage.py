@@ -9,12 +9,13 @@ import torch
 from shardparam.base import pages
 from shardparam.init.initializer import Initializer, Site
 from shardparam.layout.boxes import Shape, chunks, whole
-from shardparam.torch.arrays import numpy_dtype, storage_of_nans, tensor_over, to_torch
+from shardparam.torch.arrays import numpy_dtype, tensor_over, tensor_without_memory, to_torch
 from shardparam.torch.construction.recipes import Recorded, Spool, Spooled, digest_of
-from shardparam.torch.internals import ignoring_subclasses, swap_memory
+from shardparam.torch.internals import ignoring_subclasses, refuse_access, storage_without_memory, swap_memory
 
 _RESIDENT_BYTES = 16 << 20  # beyond this, the tensors that were materialized longest ago go to the spool
 _CHUNK_ELEMENTS = 1 << 20
+_NO_MEMORY = "a lazy weight has no values in memory, and this function cannot ask for them; pass it weight.clone()"
 
 
 class LazyStorage:
@@ -51,7 +52,8 @@ class LazyStorage:
         """Replace the values, and free the memory if there is any."""
         if self._recipe is None and (storage := self._storage()) is not None:
             pages.discard(storage.data_ptr(), self.nbytes)  # the heap would keep them
-            swap_memory(storage, storage_of_nans(self.nbytes))
+            swap_memory(storage, storage_without_memory(self.nbytes))
+            refuse_access(storage, _NO_MEMORY)
         self._recipe = recipe
 
     def made(self) -> Any:
@@ -88,7 +90,7 @@ class LazyStorage:
             _LAZY_STORAGES.pop(storage, None)
 
 
-_LAZY_STORAGES: "weakref.WeakKeyDictionary[Any, LazyStorage]" = weakref.WeakKeyDictionary()
+_LAZY_STORAGES: weakref.WeakKeyDictionary[Any, LazyStorage] = weakref.WeakKeyDictionary()
 
 
 def is_plain_and_dense(tensor: Any) -> bool:
@@ -116,7 +118,7 @@ def recipe_of(tensor: Any) -> Initializer | None:
 
 def lazy_tensor(shape: Shape, dtype: Any, recipe: Initializer) -> Any:
     """A new tensor that has a recipe in place of memory."""
-    tensor = tensor_over(storage_of_nans(math.prod(shape) * dtype.itemsize), dtype, shape)
+    tensor = tensor_without_memory(shape, dtype, _NO_MEMORY)
     _LAZY_STORAGES[tensor.untyped_storage()] = LazyStorage(tensor, recipe)
     return tensor
 

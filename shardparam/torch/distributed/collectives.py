@@ -111,6 +111,14 @@ class Collectives:
         places = self._at_root(outputs, input, root, "gather")
         self._ranks.move_into(call, {root: as_memory(input, "gather")}, places)
 
+    def gather_single(self, output: Any, input: Any, root: int) -> None:
+        name, places = "gather_single", {}
+        call = self._call(name, [input], False, dst=self._root(root, name))
+        if self._ranks.rank == root:
+            self._check_whole(output, input, name)
+            places = dict(enumerate(call.target(as_memory(output, name)).reshape(self._ranks.size, input.numel())))
+        self._ranks.move_into(call, {root: as_memory(input, name)}, places)
+
     def scatter(self, output: Any, inputs: list[Any], root: int) -> None:
         call = self._call("scatter", [output], False, src=self._root(root, "scatter"))
         pieces = self._at_root(inputs, output, root, "scatter")

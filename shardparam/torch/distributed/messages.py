@@ -26,7 +26,7 @@ class Messages:
         self._tagged(tag).send(as_memory(tensor, "send"), to)
         return Request([tensor])
 
-    def receive(self, tensor: Any, source: int, tag: int) -> "Receiving":
+    def receive(self, tensor: Any, source: int, tag: int) -> Receiving:
         receiving = Receiving(tensor, self, source, tag)
         self._open[source, tag].append(receiving)
         return receiving

@@ -12,7 +12,10 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor as A
 
 _C10D = attrgetter("_C._distributed_c10d")(torch)
 _dispatch_of = attrgetter("__torch_dispatch__")
-_TABLES = "pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "tags_to_pg", "pg_to_tag", "pg_coalesce_state"
+_TABLES = (
+    *("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "tags_to_pg", "pg_to_tag"),
+    *("pg_coalesce_state", "pg_flight_recorder_hooks"),
+)
 Replacement = tuple[Any, str, Any]  # an object, the name of its attribute, and a new value
 
 give_threads_own_group_names = attrgetter("_set_thread_isolation_mode")(_C10D)
@@ -28,7 +31,10 @@ def has_own_dispatch(tensor: Any) -> bool:
 class GroupHooks(dist.ProcessGroup):
     """The private and the older names under which PyTorch calls a process group."""
 
-    _device_types = (torch.device("cpu"),)
+    @property
+    def _device_types(self) -> tuple[Any, ...]:
+        """None until the group is registered, or PyTorch would attach its flight recorder, which needs one of C++."""
+        return (torch.device("cpu"),) if self in process_tables().pg_map else ()
 
     def _allgather_base(self, *args: Any, **kwargs: Any) -> Any:
         return self.all_gather_single(*args, **kwargs)

@@ -54,7 +54,7 @@ def _only(listed: list[Any]) -> Any:
 def _collective(method: Callable[..., Any]) -> Callable[..., Any]:
     """Hand a method the calling thread's `Collectives`, and have all ranks raise if this rank's arguments are wrong."""
 
-    def checked(group: "ProcessGroup", calls: Collectives, *args: Any, **kwargs: Any) -> Any:
+    def checked(group: ProcessGroup, calls: Collectives, *args: Any, **kwargs: Any) -> Any:
         try:
             return method(group, calls, *args, **kwargs)
         except (ValueError, NotImplementedError) as error:
@@ -63,7 +63,7 @@ def _collective(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     @never_compiled
-    def call(group: "ProcessGroup", /, *args: Any, **kwargs: Any) -> Any:
+    def call(group: ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
         return group.in_this_thread(checked, *args, **kwargs)
 
     return call
@@ -201,6 +201,11 @@ class ProcessGroup(GroupHooks):
         places = _only(outputs) if outputs else []
         calls.gather(places, _only(inputs), _root(opts))
         return Request(places)
+
+    @_collective
+    def gather_single(self, calls: Collectives, output: Any, input: Any, opts: Any = None) -> Request:
+        calls.gather_single(output, input, _root(opts))
+        return Request([output])
 
     @_collective
     def scatter(self, calls: Collectives, outputs: list[Any], inputs: list[Any], opts: Any = None) -> Request:

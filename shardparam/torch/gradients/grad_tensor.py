@@ -78,7 +78,7 @@ class GradTensor(torch.Tensor):
     """Stands for a weight's gradient until that is cleared or replaced. It has no memory of its own."""
 
     @staticmethod
-    def __new__(cls, source: Source, weight: Any, has_graph: bool) -> "GradTensor":
+    def __new__(cls, source: Source, weight: Any, has_graph: bool) -> GradTensor:
         shape = weight.shape  # the whole one, for a tensor-parallel weight too
         with ignoring_subclasses(), torch.inference_mode(False):
             return new_wrapper(cls, shape, weight.dtype)

@@ -183,7 +183,7 @@ class ModuleGradients:
             if mean.needs_other_ranks and mean is self.gradients[i].mean and mean.known_norm(order) is None:
                 yield NormRequest(i, order, mean.split_edits()[0])
 
-    def finish(self, modules: list["ModuleGradients"], weight: float | None, is_whole: bool) -> None:
+    def finish(self, modules: list[ModuleGradients], weight: float | None, is_whole: bool) -> None:
         """Before a step's reduction: serves the ranks that still read `modules`, until all have come here.
 
         With `is_whole`, no mean is left in shares.

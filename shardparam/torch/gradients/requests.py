@@ -25,7 +25,7 @@ class Status(NamedTuple):
     has_shares: bool = False
     wish: Wish = Wish([], True)
 
-    def combine(self, other: "Status") -> "Status":
+    def combine(self, other: Status) -> Status:
         return Status(
             self.edit_digests | other.edit_digests,
             self.touched | other.touched,
@@ -55,7 +55,7 @@ class Requests(NamedTuple):
     finishes: bool = False  # nothing more: a step is about to use them
     has_read: bool = False  # one that finishes has read them, and has had no backward pass since
 
-    def combine(self, other: "Requests") -> "Requests":
+    def combine(self, other: Requests) -> Requests:
         return Requests(
             self.status.combine(other.status),
             self.reads or other.reads,

@@ -63,4 +63,4 @@ def _agree(first: Any, second: Any) -> bool:
 
 def are_alike(first: list[Any], second: list[Any]) -> bool:
     """A list among the arguments may have grown on one stage alone, so only calls of one form are compared."""
-    return len(first) != len(second) or all(map(_agree, first, second))
+    return len(first) != len(second) or all(map(_agree, first, second, strict=False))

@@ -135,7 +135,7 @@ class Pass:
 
     # The way back
 
-    def await_reply(self, passes: dict[int, "Pass"]) -> Message:
+    def await_reply(self, passes: dict[int, Pass]) -> Message:
         """Answers the next stage, about any pass under way, until it has finished this one."""
         assert self._after
         while (message := self._after.receive(_ASK, _REPLY)).kind == _ASK:

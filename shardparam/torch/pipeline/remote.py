@@ -48,7 +48,7 @@ class Remote(torch.Tensor):
     _local: Any
 
     @staticmethod
-    def of(shape: tuple[int, ...], dtype: Any, requires_grad: bool, origin: Origin, key: int) -> "Remote":
+    def of(shape: tuple[int, ...], dtype: Any, requires_grad: bool, origin: Origin, key: int) -> Remote:
         remote = new_wrapper(Remote, shape, dtype)
         vars(remote).update(_origin=origin, _key=key, _local=None)
         with ignoring_subclasses():

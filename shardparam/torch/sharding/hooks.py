@@ -48,7 +48,7 @@ class _Call:
     def note_graph(self) -> None:
         self.has_graph = True
 
-    def begin_backward(self, backward: "_Backward") -> None:
+    def begin_backward(self, backward: _Backward) -> None:
         self.begun_in = backward
         self.unit.begin_backward(self)
 

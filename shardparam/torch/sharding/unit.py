@@ -17,11 +17,10 @@ from shardparam.gradients.sharding.reduce_scatter import Gathering
 from shardparam.gradients.terms import Alike
 from shardparam.parameters.parameter import Parameter
 from shardparam.slices.slice import Slice
-from shardparam.torch.arrays import tensor_over
 from shardparam.torch.gradients.mean import as_value
 from shardparam.torch.guards import Guard, gradient_of, own_grad, set_own_grad
 from shardparam.torch.internals import ignoring_subclasses, set_versions, share_memory, version_of
-from shardparam.torch.sharding.memory import MemoryPool
+from shardparam.torch.sharding.memory import MemoryPool, UnitMemory
 from shardparam.torch.sharding.turns import Moment, Turns
 
 _ALIGNMENT = 64
@@ -31,17 +30,12 @@ _UNWEIGHTED = Alike("a sharded module's gradients have left during backward,")
 class _FetcherInPlace(Fetcher):
     """Fetches into the memory of a unit's storage, where the whole weights lie side by side."""
 
-    def __init__(self, plan: Gathering, pool: MemoryPool) -> None:
+    def __init__(self, plan: Gathering, pool: MemoryPool, dtypes: list[Any]) -> None:
         super().__init__(plan.group, plan.split, plan.details)
         self._insides = list(plan.split.values())
         sizes = [-(-int(np.prod(s.shape)) * s.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for s in self._insides]
         self._starts = np.cumsum([0, *sizes]).tolist()
-        self.memory = pool.memory_for(sum(sizes), len(sizes))
-
-    def tensors(self, dtypes: list[Any]) -> list[Any]:
-        """The whole weights, in the storage."""
-        places = zip(dtypes, self._insides, self._starts)
-        return [tensor_over(self.memory.storage, dtype, inside.shape, start) for dtype, inside, start in places]
+        self.memory = UnitMemory(pool, sum(sizes), list(zip(dtypes, (s.shape for s in self._insides), self._starts)))
 
     def take_memory(self) -> list[np.ndarray]:
         memory = self.memory.take()
@@ -73,7 +67,7 @@ class Unit:
         world = slices[0].world
         details = Details.of(f"{slice.name!r} {slice.declaration}" for slice in slices)
         self._plan = Gathering(world, slices, gradients, axis, details)
-        self._fetcher = _FetcherInPlace(self._plan, pool)
+        self._fetcher = _FetcherInPlace(self._plan, pool, [tensor.dtype for tensor in self._tensors])
         self._in_forward_turn = turns.offer(Moment.FORWARD, self._help_fetch)
         self._in_scatter_turn = turns.offer(Moment.BACKWARD, self._help_reduce_scatter)
         self._in_backward_turn = turns.offer(Moment.BACKWARD, self._help_fetch)
@@ -84,7 +78,7 @@ class Unit:
             "`with sp.torch.gathered(module):`"
         )
         with ignoring_subclasses():
-            wholes = self._fetcher.tensors([tensor.dtype for tensor in self._tensors])
+            wholes = self._fetcher.memory.hand_out_tensors()
             for tensor, whole, guard, inside in zip(self._tensors, wholes, self._guards, self._plan.split.values()):
                 tensor.data = whole
                 guard.split.place_in(self, inside.placement.grid.axes_named((axis,))[0], turns)

@@ -1,13 +1,12 @@
 """Gives a custom `autograd.Function` a split weight whole. Its `apply` does not ask the class of its arguments."""
 
-import functools
 from typing import Any
 
 import torch
 
 from shardparam.torch.uses import Watched
 
-_apply = vars(torch.autograd.Function)["apply"].__func__
+_apply = vars(torch.autograd.Function)["apply"]  # a class method of C++
 
 
 def _whole(value: Any) -> Any:
@@ -16,10 +15,9 @@ def _whole(value: Any) -> Any:
     return value.clone() if source and source.whole_shape(value) else value
 
 
-@functools.wraps(_apply)
-def _apply_to_wholes(cls: type, *args: Any, **kwargs: Any) -> Any:
+def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
     return _apply(cls, *(map(_whole, args) if torch.overrides.has_torch_function(args) else args), **kwargs)
 
 
 def watch_custom_functions() -> None:
-    torch.autograd.Function.apply = classmethod(_apply_to_wholes)
+    torch.autograd.Function.apply = classmethod(apply)

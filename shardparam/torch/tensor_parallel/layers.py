@@ -168,7 +168,7 @@ class SplitDropout(Forward):
         self.row_length: int | None = None  # if it feeds nothing but a row, that row's number of features
 
     @classmethod
-    def of(cls, module: Any, axis: Axis) -> "SplitDropout":
+    def of(cls, module: Any, axis: Axis) -> SplitDropout:
         return module.forward if isinstance(module.forward, cls) else cls(module, axis)
 
     @never_compiled

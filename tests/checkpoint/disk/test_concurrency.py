@@ -37,10 +37,10 @@ def between_the_passes(monkeypatch, action):
     """Have `action` run once in a load, after the checks and before the copy."""
     run_reads, done = loading.run_reads, []
 
-    def hooked(reads, begin):
+    def hooked(reads, *others):
         if reads and not done:
             done.append(action())
-        run_reads(reads, begin)
+        run_reads(reads, *others)
 
     monkeypatch.setattr(loading, "run_reads", hooked)
 

@@ -59,7 +59,7 @@ class Run:
     with all features, if there was one, to learn the whole shapes of what dropouts get.
     """
 
-    def __init__(self, call: Call, features: Features, whole: "Run | None" = None) -> None:
+    def __init__(self, call: Call, features: Features, whole: Run | None = None) -> None:
         self.row_inputs: list[Any] = []  # this rank's piece of each
         self.outputs: list[Any] = []
         self.cached: list[Any] = []

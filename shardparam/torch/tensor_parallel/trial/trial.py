@@ -52,7 +52,7 @@ def _is_close(found: Any, expected: Any) -> bool:
 
 
 def _are_close(found: list[Any], expected: list[Any]) -> bool:
-    return len(found) == len(expected) and all(map(_is_close, found, expected))
+    return len(found) == len(expected) and all(map(_is_close, found, expected, strict=False))
 
 
 class Trial:
@@ -93,7 +93,7 @@ class Trial:
     def _compare(self, is_planned: bool) -> Verdict:
         try:
             whole = Run(self._call, Features.ALL)
-        except (CallsCollectives, Unfit):
+        except CallsCollectives, Unfit:
             raise
         except Exception:
             if not is_planned:

@@ -4,6 +4,8 @@ import copy
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
+lazy import torch
+
 from shardparam.base.errors import CheckpointError
 from shardparam.base.text import first_few
 from shardparam.hf import adapters, internals
@@ -84,8 +86,6 @@ class Conversions:
 
     def _try(self, converter: Converter, shapes: Mapping[str, Shape]) -> None:
         """Runs a converter without values, to learn what it makes."""
-        import torch
-
         empty = {name: torch.empty(shapes[name], device="meta") for name in converter.sources}
         try:
             results = converter.run(empty.__getitem__)

@@ -18,6 +18,8 @@ def wrap_generate(root: Any, scope: Scope) -> None:
 
 
 def _run(generate: Callable[..., Any], scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
+    if getattr(getattr(kwargs.get("assistant_model"), "generate", None), "func", None) is _run:
+        raise ValueError("the assistant_model is sharded, but each rank calls it as often as it needs; leave it whole")
     kwargs.pop("synced_gpus", None)  # a rank that has ended helps the others at the scope's end, and computes nothing
     with scope("generate"):
         return generate(*args, **kwargs)

@@ -1,8 +1,9 @@
 """`Trainer`: transformers' own, for a model that has been through `from_torch`."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import accelerate
@@ -12,6 +13,7 @@ import transformers
 from accelerate.utils import recursively_apply
 from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_NAME
+lazy from peft import set_peft_model_state_dict
 
 from shardparam.checkpoint.reading.load import load
 from shardparam.checkpoint.reading.source import checkpoint_exists
@@ -48,6 +50,26 @@ def _check_job(args: Any) -> None:
     for option in ("fsdp", "deepspeed", "parallelism_config", "save_on_each_node"):
         if getattr(args, option, None):
             raise ValueError(f"sp.hf.Trainer takes no {option}; sp.from_torch splits the model, and rank 0 saves it")
+    for option in ("bf16_full_eval", "fp16_full_eval"):
+        if getattr(args, option, False):
+            raise ValueError(f"sp.hf.Trainer takes no {option}, which would convert the weights; use bf16=True")
+
+
+def _saved_adapters(model: Any) -> dict[str, str]:
+    """Each one's subfolder. transformers saves the active one of a model that it has adapted itself, and peft all."""
+    if isinstance(model, transformers.PreTrainedModel):
+        return {model.active_adapters()[0]: ""}
+    return {name: "" if name == "default" else name for name in model.peft_config}
+
+
+@contextlib.contextmanager
+def _listing_weights(model: Any) -> Iterator[None]:
+    """peft asks for a `state_dict` to learn the names. Inside it that has the weights themselves, and fetches none."""
+    with contextlib.ExitStack() as methods:
+        for module in model.modules():
+            vars(module)["state_dict"] = functools.partial(type(module).state_dict, module, keep_vars=True)
+            methods.callback(vars(module).pop, "state_dict")
+        yield
 
 
 class _Accelerator(accelerate.Accelerator):
@@ -153,13 +175,10 @@ class Trainer(transformers.Trainer):
 
         export(self.model, output_dir or self.args.output_dir, write, "Trainer.save_model()")
 
-    def _trained(self) -> Any:
-        return self._link().params.select(lambda member: getattr(member, "requires_grad", False))
-
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         optimizer: Any = self.optimizer
         scheduler: Any = self.lr_scheduler
-        save(os.path.join(output_dir, _OPTIMIZER_FOLDER), self._trained(), optimizer.optimizer, scheduler.state_dict())
+        save(os.path.join(output_dir, _OPTIMIZER_FOLDER), [], optimizer.optimizer, scheduler.state_dict())
 
     # Loading
 
@@ -167,27 +186,19 @@ class Trainer(transformers.Trainer):
         optimizer: Any = self.optimizer
         scheduler: Any = self.lr_scheduler
         if checkpoint and checkpoint_exists(path := os.path.join(checkpoint, _OPTIMIZER_FOLDER)):
-            scheduler.load_state_dict(load(path, self._trained(), optimizer.optimizer))
+            scheduler.load_state_dict(load(path, [], optimizer.optimizer))
         else:  # the stock Trainer's
             super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        adapters = getattr(self.model, "peft_config", None)
-        if not adapters:
+        if not getattr(self.model, "peft_config", None):
             load(resume_from_checkpoint, self._link().params)
             return
-        from peft import set_peft_model_state_dict
-
         self._link().initialize_if_pretrained()
-        # peft asks for the `state_dict` to learn its names, which in this form fetches nothing.
-        self.model.state_dict = functools.partial(self.model.state_dict, keep_vars=True)
-        try:
-            for name in adapters:
-                folder = os.path.join(resume_from_checkpoint, "" if name == "default" else name)
-                weights = safetensors.torch.load_file(os.path.join(folder, ADAPTER_SAFE_WEIGHTS_NAME))
-                set_peft_model_state_dict(self.model, weights, name)
-        finally:
-            del self.model.state_dict
+        with _listing_weights(self.model):
+            for name, subfolder in _saved_adapters(self.model).items():
+                path = os.path.join(resume_from_checkpoint, subfolder, ADAPTER_SAFE_WEIGHTS_NAME)
+                set_peft_model_state_dict(self.model, safetensors.torch.load_file(path), name)
 
     def _load_best_model(self) -> None:
         self._load_from_checkpoint(self.state.best_model_checkpoint)

@@ -1,5 +1,6 @@
 """Opening a model's folder, by `sp.load` or by `from_pretrained` inside `lazy()`, gives `from_pretrained`'s values."""
 
+import copy
 import json
 import shutil
 
@@ -149,6 +150,28 @@ def test_the_files_may_be_replaced_once_they_are_open(tmp_path):
 
 def with_adapter(model, **options):
     return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], **options))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("is_split", [False, True])
+def test_pefts_own_merge_writes_through(is_split, shared_tmp_path):
+    folder, models = saved(build("llama"), shared_tmp_path / "m"), []
+    for base in opened(folder), CausalLM.from_pretrained(folder):
+        torch.manual_seed(0)
+        models.append(with_adapter(base, init_lora_weights=False))
+    if is_split:
+        sp.from_torch(models[0], shard="dp")
+    for model in models:
+        model.merge_adapter()
+    close(*(model(tokens(0)).logits.detach() for model in models), 1e-5)
+
+
+def test_a_copy_that_is_made_inside_the_block_reads_its_weights_too(tmp_path):
+    folder = saved(expected := build("llama"), tmp_path / "m")
+    with sp.torch.lazy():
+        reference = copy.deepcopy(CausalLM.from_pretrained(folder))
+    sp.from_torch(reference, shard="dp")
+    close(reference(tokens(0)).logits.detach(), expected(tokens(0)).logits.detach(), 1e-5)
 
 
 def resized(model):

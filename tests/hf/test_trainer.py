@@ -55,6 +55,7 @@ def test_runs_and_resumes_match_the_stock_trainer(tmp_path):
     runs = {f"{kind}-resumed": its | {"split": SHARD} | resuming(f"{kind}-both") for kind, its in KINDS.items()}
     runs |= {"full-replicated": {"split": {}}, "full-moved": {"split": SHARD} | resuming("full-stock")}
     train(2, tmp_path, runs)
+    assert all(name.startswith("optimizer/") for name in sp.open_checkpoint(next(tmp_path.glob("*/*/sharded_*"))))
     for found in tmp_path.glob("*-*"):
         if not found.name.endswith("stock"):
             assert_same_run(found, tmp_path / f"{found.name.partition('-')[0]}-stock")
@@ -63,6 +64,12 @@ def test_runs_and_resumes_match_the_stock_trainer(tmp_path):
 def test_a_model_that_has_not_been_through_from_torch_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"sp\.from_torch"):
         sp.hf.Trainer(build("llama"), transformers.TrainingArguments(tmp_path))
+
+
+def test_an_option_that_would_convert_the_weights_is_refused_before_training(tmp_path):
+    sp.from_torch(model := build("llama"))
+    with pytest.raises(ValueError, match="bf16_full_eval"):
+        sp.hf.Trainer(model, transformers.TrainingArguments(tmp_path, use_cpu=True, bf16_full_eval=True))
 
 
 def test_simulated_ranks_are_refused(tmp_path):

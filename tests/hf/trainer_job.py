@@ -32,7 +32,7 @@ def run(model, out, split=None, tp=1, lora=False, sft=False, resume=None):
             model = transformers.AutoModelForCausalLM.from_pretrained(model)
     if lora:
         torch.manual_seed(0)
-        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"]))
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["norm"]))
     kind, arguments = (trl.SFTTrainer, trl.SFTConfig) if sft else (transformers.Trainer, transformers.TrainingArguments)
     if split is not None:
         sp.from_torch(model, mesh=mesh, **split)

@@ -120,6 +120,8 @@ def test_calls_that_only_move_data(chunking, run, laid):
             places = [laid(blank(shape)) for _ in own]
             run(dist.gather, laid(own[rank]), places if rank == root else None, root)
             same(places, own if rank == root else [blank(shape)] * size)
+            run(dist.gather_single, laid(own[rank]), joined := laid(blank((size, *shape))), root)
+            same(joined, torch.stack(own) if rank == root else blank((size, *shape)))
             run(dist.scatter, x := laid(blank(shape)), list(map(laid, own)) if rank == root else None, root)
             same(x, own[rank])
             mail = [values(r, (size, *shape), dtype) for r in range(size)]

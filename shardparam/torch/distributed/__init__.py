@@ -1,6 +1,6 @@
 """shardparam as a back end of `torch.distributed`."""
 
-from shardparam.base import versions
+lazy from shardparam.torch.distributed.backend import start  # the rest of sp.torch needs none of it
 
 
 def init_process_group() -> None:
@@ -8,7 +8,4 @@ def init_process_group() -> None:
 
     It needs no address or port. On real ranks it sets RANK, WORLD_SIZE, LOCAL_RANK and LOCAL_WORLD_SIZE.
     """
-    versions.require("torch", "2.13", "sp.torch.init_process_group()")  # which lets a back end make its own subgroups
-    from shardparam.torch.distributed import backend  # only now, since the rest of sp.torch needs none of it
-
-    backend.start()
+    start()

@@ -113,11 +113,11 @@ class Collectives:
 
     def gather_single(self, output: Any, input: Any, root: int) -> None:
         name, places = "gather_single", {}
-        call = self._call(name, [input], False, dst=self._root(root, name))
+        call, array = self._call(name, [input], False, dst=self._root(root, name)), as_memory(input, name)
         if self._ranks.rank == root:
             self._check_whole(output, input, name)
-            places = dict(enumerate(call.target(as_memory(output, name)).reshape(self._ranks.size, input.numel())))
-        self._ranks.move_into(call, {root: as_memory(input, name)}, places)
+            places = dict(enumerate(call.target(as_memory(output, name)).reshape(self._ranks.size, array.size)))
+        self._ranks.move_into(call, {root: array.reshape(-1)}, places)
 
     def scatter(self, output: Any, inputs: list[Any], root: int) -> None:
         call = self._call("scatter", [output], False, src=self._root(root, "scatter"))

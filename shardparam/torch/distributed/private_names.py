@@ -1,6 +1,7 @@
 """What the back end needs of `torch.distributed` that has no public name, in one place."""
 
 import functools
+import types
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
@@ -41,6 +42,10 @@ class GroupHooks(dist.ProcessGroup):
 
     def _reduce_scatter_base(self, *args: Any, **kwargs: Any) -> Any:
         return self.reduce_scatter_single(*args, **kwargs)
+
+    def _get_backend(self, device: Any) -> Any:
+        """PyTorch asks a device's back end what it can do."""
+        return types.SimpleNamespace(supports_coalescing=False, supports_splitting=False)
 
     def _get_backend_name(self) -> str:
         return self.getBackendName()

@@ -71,14 +71,16 @@ class OwnExperts(torch.nn.Module):
 
     def forward(self, ids):
         x, choices = self.embedding(ids), ids % 5
-        return sum((x[choices == k] @ self.weight[k] + k).sin().sum() for k in choices.unique()) / len(ids)
+        return sum((x[choices == k] @ self.weight[k] + k).sin().sum() for k in choices.unique()) / len(ids), choices
 
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("split", ["alone", "sharded"])
 def test_experts_with_another_interface_are_fetched(split):
     torch.manual_seed(0)
-    train(OwnExperts(), SPLITS[split][0], SPLITS[split][1] | {"loss_of": torch.nn.Module.__call__}).assert_same()
+    train(
+        OwnExperts(), SPLITS[split][0], SPLITS[split][1] | {"loss_of": lambda model, ids: model(ids)[0]}
+    ).assert_same()
 
 
 @pytest.mark.ranks(3)
@@ -96,6 +98,13 @@ def test_unequal_weights_in_accumulate_point_to_backward():
         next_token_loss(model, ids).backward()
     with pytest.raises(ValueError, match=r"sp\.torch\.backward"):
         optimizer.step()
+
+
+@pytest.mark.ranks(3)
+def test_lora_on_the_experts_weights():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False)
+    train(peft.get_peft_model(mixtral(), config), *SPLITS["alone"]).assert_same()
 
 
 def test_a_model_without_experts_is_refused():

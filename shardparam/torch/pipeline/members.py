@@ -63,9 +63,10 @@ def _members_of_class(cls: type) -> dict[Any, Any]:
 
 
 def _attributes_of(value: Any) -> dict[Any, Any]:
+    kind: Any = type(value)
     hidden = MODULE_FIELDS if isinstance(value, torch.nn.Module) else ()
     found = {key: member for key, member in getattr(value, "__dict__", {}).items() if key not in hidden}
-    return found | {key: getattr(value, key) for key in _slots(type(value)) if hasattr(value, key)} | {0: type(value)}
+    return found | {key: getattr(value, key) for key in _slots(kind) if hasattr(value, key)} | {0: kind}
 
 
 @functools.lru_cache(maxsize=1024)

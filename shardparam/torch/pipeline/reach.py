@@ -116,4 +116,6 @@ def deferred(change: Change, roots: dict[Any, Any]) -> Callable[[], None] | None
         return None
     if not isinstance(target, LISTS) or change.key is not None:
         return functools.partial(assign, target, change.key, change.value)
-    return functools.partial(type(target).extend if change.is_appended else refill, target, change.value)
+    if change.is_appended:
+        return functools.partial(target.extend, change.value)
+    return functools.partial(refill, target, change.value)

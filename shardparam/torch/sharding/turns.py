@@ -8,13 +8,11 @@ has ended its forward or backward keeps helping until all have.
 import contextlib
 import enum
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from shardparam.base.errors import CollectiveError
 from shardparam.comm.group import Group
 from shardparam.torch.internals import never_compiled
-
-Result = TypeVar("Result")
 
 
 class Moment(enum.IntEnum):
@@ -52,7 +50,7 @@ class Turns:
         self._helpers[moment, place] = help_with
         return lambda call, work: self._take(_Wish(self._digest, moment, place, call), work)
 
-    def _take(self, mine: _Wish, work: Callable[[], Result]) -> Result:
+    def _take[Result](self, mine: _Wish, work: Callable[[], Result]) -> Result:
         """Collective along the axis: does the work once the other ranks join it."""
         with self._group.operation:
             while True:

@@ -149,7 +149,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     return True
 
 
-# These are wrappers of the older kind, so that loading the plugin does no harm to pytest 7.
+# With this kind of wrapper, loading the plugin does no harm to an older pytest in the same environment.
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
     troubles: list[_Trouble] = []

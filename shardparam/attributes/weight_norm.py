@@ -13,6 +13,7 @@ from shardparam.layout.boxes import Box
 from shardparam.layout.layout import Layout
 from shardparam.parameters.parameter import Parameter
 from shardparam.parameters.replicas import Derived
+lazy from shardparam.attributes.norm_kernels import blend, dots
 
 
 def _crossed_axes(v: Parameter, dim: int | None) -> tuple[int, ...]:
@@ -30,8 +31,6 @@ def _sizes(array: np.ndarray, dim: int | None) -> tuple[int, int, int]:
 
 def _dots(v: Parameter, dim: int | None, *others: np.ndarray) -> np.ndarray:
     """Collective over the ranks that share the norms: the norms' squares, then `v`'s products with `others`."""
-    from shardparam.attributes.norm_kernels import dots
-
     data, layout = v.slice.values("take the norm of"), v.slice.placement.grid
     if not v.is_local:
         return np.zeros((1 + len(others), *data.shape))
@@ -111,8 +110,6 @@ class WeightNorm:
         self.v.gradient.add(self._blend(dw, gain * inverse, -gain * dg * inverse * inverse))
 
     def _blend(self, x: np.ndarray, of_x: np.ndarray, of_v: np.ndarray) -> np.ndarray:
-        from shardparam.attributes.norm_kernels import blend
-
         out, (before, _, after) = np.empty(x.shape, x.dtype), _sizes(x, self.dim)
         blend(x.dtype, address(x), np.ravel(of_x), address(self.v.data), np.ravel(of_v), before, after, address(out))
         return out

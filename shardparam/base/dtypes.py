@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 import numpy as np
+lazy import ml_dtypes
 
 from shardparam.base.errors import WrongTypeError
 
@@ -18,8 +19,6 @@ def named(name: str) -> np.dtype:
     """A dtype by name. ml_dtypes can take most of a second to import, so that waits until one of its own is needed."""
     if not name.startswith(("bfloat16", "float8_")):
         return np.dtype(name)
-    import ml_dtypes
-
     bfloat16 = np.dtype(ml_dtypes.bfloat16)
     FLOATS.add(bfloat16)
     NAMES[bfloat16] = "bfloat16"

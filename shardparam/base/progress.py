@@ -8,6 +8,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+lazy from rich.console import Console
+lazy from rich.progress import DownloadColumn, Progress
+
 HAS_TERMINAL = "SHARDPARAM_TERMINAL"  # `shardparam run` sets it, since a rank writes to the launcher's pipe
 _PATIENCE_SECONDS, _FRAME_SECONDS = 2.0, 0.1
 Advance = Callable[[int], object]  # is told of each number of bytes that is done, by any thread
@@ -34,9 +37,6 @@ class _Bar:
                 self._next_frame = time.monotonic() + _FRAME_SECONDS
 
     def _show(self) -> Any:
-        from rich.console import Console
-        from rich.progress import DownloadColumn, Progress
-
         columns = (*Progress.get_default_columns(), DownloadColumn(binary_units=True))
         console = Console(file=sys.stderr, force_terminal=True)
         shown = Progress(

@@ -4,7 +4,7 @@ import contextlib
 import gc
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from shardparam.base.errors import CheckpointError, WrongTypeError
 from shardparam.checkpoint.disk.system import as_path, file_errors
@@ -14,8 +14,6 @@ from shardparam.parameters.members import Members
 from shardparam.parameters.stored_state import StoredState
 from shardparam.parameters.variable import Variable
 from shardparam.slices.interim import Use
-
-Result = TypeVar("Result")
 
 
 def stored_states(action: str, optimizer: Any, settings: list[Any] | None) -> list[StoredState]:
@@ -88,7 +86,7 @@ class Contents:
         for key in state_keys:
             del self.state[key], self.variables[key]
 
-    def together(self, phase: str, work: Callable[[], Result]) -> Result:
+    def together[Result](self, phase: str, work: Callable[[], Result]) -> Result:
         """Collective over the world: run a phase of the call here, and raise on every rank if it fails on any."""
         return together(self.world, f"{self.action}: {phase}", f"{self.action} {self.path}", work)
 

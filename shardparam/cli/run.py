@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import NoReturn
 
 import numpy as np
+lazy import threadpoolctl
 
 from shardparam.base import ambient, environment
 from shardparam.base.progress import HAS_TERMINAL
@@ -40,8 +41,6 @@ def _is_the_users(folder: str, module: ModuleType) -> bool:
 
 
 def _simulated(ranks: int, per_host: int | None, words: list[str], module: bool) -> int:
-    import threadpoolctl
-
     # BLAS rounds differently on another number of threads, so each rank gets what it would get under MPI. The
     # variables reach the libraries that the script loads, and threadpoolctl the one that NumPy has loaded.
     environment.choose_threads(min(ranks, per_host or ranks))

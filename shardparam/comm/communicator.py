@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 import xxhash
@@ -34,7 +34,6 @@ _UFUNCS: dict[str, np.ufunc] = {
     "xor": np.bitwise_xor,
 }
 _CARRIED_BYTES = 16 << 10  # up to this much in all, the data rides on the call check
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 @functools.lru_cache(maxsize=1024)

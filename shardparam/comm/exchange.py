@@ -4,9 +4,7 @@ In each round a rank gets the values of its own segments, calls back while they 
 result. Tensors are given by address, one int64 each, and their owner keeps them alive.
 """
 
-import functools
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,18 +14,11 @@ from shardparam.comm.lanes import Job, Lane, Purpose, Span, Work
 from shardparam.comm.plan import Plan, Round
 from shardparam.comm.rounds import count_slots, run_rounds
 from shardparam.comm.route import OWN, Inward
+lazy from shardparam.comm import exchange_kernels
 
 _BYTE = np.dtype(np.uint8)
 _NOWHERE = np.zeros(1, np.int64)
 Visit = Callable[[int, int], object]  # called with a round's first segment, and the one after its last
-
-
-@functools.cache
-def _kernels() -> ModuleType:
-    """On first use, since they load Numba."""
-    from shardparam.comm import exchange_kernels
-
-    return exchange_kernels
 
 
 class Sum(NamedTuple):
@@ -129,7 +120,7 @@ class Exchange:
     def _total(self, round: Round, terms: np.ndarray, lane: Lane, inbox: int) -> None:
         plan, get = self._plan, self._get
         if isinstance(get, Sum):
-            _kernels().add(
+            exchange_kernels.add(
                 plan.dtype,
                 round.first,
                 round.last,
@@ -154,7 +145,7 @@ class Exchange:
         count = nbytes // plan.dtype.itemsize
         if isinstance(get, Sum):
             counts, owns, outs = np.array([[count], [own], [out]])
-            _kernels().add(
+            exchange_kernels.add(
                 plan.dtype, 0, 1, counts, owns, outs, _NOWHERE, inbox, plan.stride, terms, get.weights, 1.0, True
             )
         elif isinstance(get, Fold):
@@ -190,4 +181,4 @@ class Exchange:
     def _pack(self, round: Round, at: np.ndarray, owners: np.ndarray, box: int, unpack: bool = False) -> None:
         if round.offsets is None and len(owners):
             plan = self._plan
-            _kernels().pack(_BYTE, round.first, round.last, *plan.segments, at, owners, box, plan.stride, unpack)
+            exchange_kernels.pack(_BYTE, round.first, round.last, *plan.segments, at, owners, box, plan.stride, unpack)

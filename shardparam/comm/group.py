@@ -5,7 +5,7 @@ import itertools
 import operator
 import threading
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self
 
 import xxhash
 
@@ -18,7 +18,6 @@ from shardparam.comm.transport import Transport, user_line
 
 _FROM_THREAD = " from the thread "
 _FAN = 16  # of the tree along which a call is checked
-Kept = TypeVar("Kept")
 
 
 class Details:
@@ -77,7 +76,7 @@ class Group:
         """Whether its traffic belongs in the background. On one host, copying needs the cores that computing does."""
         return self.transport.has_background and self.hosts.are_several
 
-    def kept(self, key: Hashable, build: Callable[[], Kept]) -> Kept:
+    def kept[Kept](self, key: Hashable, build: Callable[[], Kept]) -> Kept:
         """What `build` has returned for this group before, such as a route."""
         if key not in self._kept:
             self._kept[key] = build()
@@ -132,7 +131,7 @@ class Group:
             raise CollectiveError(reason, wishes)
         return value
 
-    def wishing(self, wish: Any, work: Callable[[], Kept]) -> Kept:
+    def wishing[Kept](self, wish: Any, work: Callable[[], Kept]) -> Kept:
         """Runs `work`. If a call check in it fails, every rank's error has this value among its `wishes`."""
         self._wish = wish
         try:

@@ -3,14 +3,13 @@
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from shardparam.comm.group import Group
 from shardparam.comm.lanes import Lane, Work
 
 _SCRATCH_BYTES = 48 << 20  # for the rounds that a lane has under way
 _LAG = 2  # so many rounds are in each stage at once: when one's messages have left, the next's keep the link busy
-Contents = TypeVar("Contents")
 
 
 def count_slots(group: Group, stages: int, row_bytes: int) -> int:

@@ -6,9 +6,6 @@ may add them, so the bits of a sum do not depend on where its terms lie. A numbe
 
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TypeVar
-
-Term = TypeVar("Term")
 
 
 class Fold[Term]:

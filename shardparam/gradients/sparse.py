@@ -8,6 +8,7 @@ import numpy as np
 from shardparam.base.addresses import address, dense
 from shardparam.base.dtypes import FLOATS, as_array, read_only
 from shardparam.base.errors import WrongTypeError
+lazy from shardparam.gradients.kernels import add_rows
 
 
 class SelectedRows:
@@ -45,8 +46,6 @@ class SelectedRows:
 
     def merged(self, weights: np.ndarray | None = None, divisor: float = 1.0) -> SelectedRows:
         """The same gradient with each row once, ascending, in new memory. Repeats add in their given order."""
-        from shardparam.gradients.kernels import add_rows
-
         order = np.argsort(self.rows, kind="stable")
         ordered = self.rows[order]
         edges = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1], [True]])[: len(order) + 1])

@@ -13,6 +13,7 @@ from shardparam.base.dtypes import FLOATS
 from shardparam.base.errors import WrongTypeError, check_number
 from shardparam.init.initializer import Seeded, Site
 from shardparam.layout.boxes import Box, Shape
+lazy from shardparam.init import sampling
 
 _STD_WITHIN_TWO_SIGMAS = 0.8796256610342398
 _LINEAR = ("linear", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
@@ -66,8 +67,6 @@ class Random(Seeded):
 def _sampler(
     law: Law, shape: Shape, dtype: np.dtype, edges: tuple[tuple[int, int], ...]
 ) -> Callable[[int], np.ndarray]:
-    from shardparam.init import sampling
-
     normal, scale, offset, low, high = law
     if not normal:
         kind = sampling.UNIFORM

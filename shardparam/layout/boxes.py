@@ -4,13 +4,12 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from shardparam.base.errors import WrongTypeError, check_integer
 
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]
-Label = TypeVar("Label")
 
 
 def as_shape(shape: Any, owner: str) -> Shape:

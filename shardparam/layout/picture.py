@@ -2,6 +2,8 @@
 
 from typing import Any, Self
 
+lazy from rich.text import Text
+
 from shardparam.base.text import name_ranks
 from shardparam.layout.boxes import as_shape
 from shardparam.layout.layout import as_layout
@@ -24,8 +26,6 @@ class Picture(str):
         return str(self)
 
     def __rich__(self) -> Any:
-        from rich.text import Text
-
         return Text.from_ansi(self.coloured, no_wrap=True, overflow="ignore")
 
 

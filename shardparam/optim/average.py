@@ -4,7 +4,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
@@ -23,9 +23,8 @@ from shardparam.parameters.variable import Variable
 from shardparam.slices.comparison import hash_of
 from shardparam.slices.interim import Use, averaged, torn_by
 from shardparam.slices.link import note_written
-
-if TYPE_CHECKING:
-    from shardparam.optim.updaters.segments import Segments
+lazy from shardparam.optim.updaters.kernels import add_to_window, move_towards
+lazy from shardparam.optim.updaters.segments import Locations, Segments
 
 
 class Average(ABC):
@@ -100,8 +99,6 @@ class Average(ABC):
         self._members.begin("average", use)
         self._counters[0].slice.check_use(Use.UPDATE, "go on from the average's")
         if self._planned_at != self._members.changes.places:
-            from shardparam.optim.updaters.segments import Locations
-
             self._state.check_placements()
             self._locations, self._tables, groups = Locations(self._state), [], defaultdict(list)
             for i in self._averaged:
@@ -201,8 +198,6 @@ class ModelAverage(Average):
         return {"window": float64, "last_window": float64}  # sums over thousands of steps need it
 
     def _add(self, tables: list[Segments]) -> None:
-        from shardparam.optim.updaters.kernels import add_to_window
-
         for segments in tables:
             segments.apply(add_to_window)
         steps, length, last_length = map(count_in, self._counters)
@@ -265,8 +260,6 @@ class EMA(Average):
             self._start(lacking)
 
     def _add(self, tables: list[Segments]) -> None:
-        from shardparam.optim.updaters.kernels import move_towards
-
         for segments in tables:
             segments.apply(move_towards, self.decay)
 

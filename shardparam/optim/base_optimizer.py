@@ -1,7 +1,7 @@
 """`BaseOptimizer`: what all optimizers do with their parameter groups, however they have come by them."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from shardparam.base import threads
 from shardparam.base.errors import WrongTypeError, check_flag
@@ -15,11 +15,7 @@ from shardparam.parameters.policies import Clip
 from shardparam.parameters.stored_state import StoredState
 from shardparam.parameters.variable import Variable
 from shardparam.slices.interim import Use
-
-if TYPE_CHECKING:  # it loads Numba, so it is imported at the first step
-    from shardparam.optim.step import StepPlan
-
-Batch = TypeVar("Batch")
+lazy from shardparam.optim.step import StepPlan
 
 
 class BaseOptimizer:
@@ -84,7 +80,7 @@ class BaseOptimizer:
         self._accumulator.reset()
         forget_loops(self._gradients)
 
-    def accumulate(
+    def accumulate[Batch](
         self,
         batches: Iterable[Batch],
         weight: Callable[[Batch], Any] | None = None,
@@ -144,8 +140,6 @@ class BaseOptimizer:
         for group in self.groups:
             group.refresh(self.grad_clip)
         if self._plan is None or self._planned_at != members.changes.places:
-            from shardparam.optim.step import StepPlan
-
             self._plan, self._planned_at = StepPlan(members, self.groups), members.changes.places
         self._plan.refresh(self.grad_clip)
         return self._plan

@@ -1,7 +1,7 @@
 """`ParamGroup`: some parameters with a rule, its settings and its state. An optimizer has one or several."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,9 +20,8 @@ from shardparam.parameters.policies import Clip, Regularizer
 from shardparam.parameters.stored_state import StoredState
 from shardparam.parameters.variable import Variable
 from shardparam.slices.interim import Interim, Use
-
-if TYPE_CHECKING:  # these load Numba, so they are imported at the first step
-    from shardparam.optim.updaters.updater import Updater
+lazy from shardparam.optim.updaters.segments import Locations
+lazy from shardparam.optim.updaters.updater import Updater
 
 
 def needs_of(rule: Rule, placements: dict[Variable, Placement], rank: int = 0) -> tuple[list[Need], dict[int, str]]:
@@ -118,8 +117,6 @@ class ParamGroup:
         self.settings.refresh(defaults, changes.settings)
 
     def _locate(self) -> None:
-        from shardparam.optim.updaters.segments import Locations
-
         self.state.check_placements()
         self.locations: Locations = Locations(self.state)
         self.settings = SettingsTable(self.state.parameters, self.state.keys)

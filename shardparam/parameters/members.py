@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from shardparam.base.errors import WrongTypeError
 from shardparam.comm.group import Details
@@ -11,8 +11,6 @@ from shardparam.parameters.variable import Variable
 from shardparam.runtime.world import world
 from shardparam.slices.interim import Use
 from shardparam.slices.slice import Changes
-
-Kept = TypeVar("Kept")
 
 
 def _by_key(variables: list[Variable], may_share_names: bool) -> dict[str, Variable]:
@@ -92,7 +90,7 @@ class Members:
         if self.links:
             self.links[0].before_reduction(self.links, weight, is_whole)
 
-    def kept(self, key: Hashable, build: Callable[[], Kept]) -> Kept:
+    def kept[Kept](self, key: Hashable, build: Callable[[], Kept]) -> Kept:
         """What `build` returned, unless a member's placement, memory or name has changed since."""
         if self._places != self.changes.places:
             self._places, self._kept = self.changes.places, {}

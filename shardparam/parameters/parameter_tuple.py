@@ -5,6 +5,7 @@ import fnmatch
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Self
+lazy import difflib
 
 from shardparam.base.errors import WrongTypeError, check_flag, check_number
 from shardparam.gradients.accumulation.accumulator import forget_loops, samples_of
@@ -15,6 +16,8 @@ from shardparam.parameters.summary import Summary, summarize
 from shardparam.parameters.variable import Variable
 from shardparam.slices import comparison
 from shardparam.slices.interim import Use
+lazy from shardparam.gradients.reduction.all_reduce import AllReduce
+lazy from shardparam.parameters.gathered import gathered
 
 
 class ParameterTuple(tuple[Any, ...]):
@@ -47,8 +50,6 @@ class ParameterTuple(tuple[Any, ...]):
         if not isinstance(key, str):
             return type(self)(super().__getitem__(key)) if isinstance(key, slice) else super().__getitem__(key)
         if (found := self.members.find(key)) is None:
-            import difflib
-
             close = difflib.get_close_matches(key, self.members.by_key, 1)
             raise KeyError(f"no parameter is named {key!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
         return found
@@ -96,8 +97,6 @@ class ParameterTuple(tuple[Any, ...]):
 
         `weight` is this rank's number of samples. The result is read-only, in memory that the next call reuses.
         """
-        from shardparam.gradients.reduction.all_reduce import AllReduce
-
         members, mean = self.members, check_flag(mean, "all_reduce_grads' mean")
         if not mean and weight is not None:
             raise ValueError("a weight gives a weighted mean; leave out either weight or mean=False")
@@ -113,8 +112,6 @@ class ParameterTuple(tuple[Any, ...]):
 
         On exit the gradients are averaged along the axis and added to the slices'.
         """
-        from shardparam.parameters.gathered import gathered
-
         return gathered(self.members, axis, weight)
 
     def clone(self, prefix: str, init: Any = "same") -> Self:

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,9 +22,7 @@ from shardparam.parameters.members import Members
 from shardparam.slices.interim import Use
 from shardparam.slices.link import note_written
 from shardparam.slices.slice import Slice
-
-if TYPE_CHECKING:
-    from shardparam.kernels.table import Table
+lazy from shardparam.kernels.table import Table
 
 # What a rank has of a variable: a recipe, the uncut array, its slice, or a slice that is known to agree.
 _RECIPE, _WHOLE, _SLICE, _SYNCED = 1, 2, 4, 8
@@ -155,8 +153,6 @@ def _broadcast_plans(slices: list[Slice]) -> list[tuple[Plan, Table]]:
             by_group[slice.world.among(slice.replicas)].append(slice.values("broadcast"))
     plans = []
     for group, arrays in by_group.items():
-        from shardparam.kernels.table import Table
-
         edges = broadcast_edges([array.nbytes for array in arrays], group.size, 0)
         plans.append((Plan(group, np.dtype(np.uint8), edges, in_cache=False), Table.of(arrays, written=True)))
     return plans

@@ -10,7 +10,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
 from sys import _current_frames  # documented, despite its name
-from typing import Any, TypeVar
+from typing import Any
 
 from shardparam.base import ambient
 from shardparam.base.errors import CheckpointError, CollectiveError, check_integer
@@ -23,7 +23,6 @@ from shardparam.runtime import jax_threads, job, workers
 from shardparam.runtime.process_state import ProcessState
 from shardparam.runtime.simulated_transport import SimulatedTransport
 
-Result = TypeVar("Result")
 Errand = Callable[[], object]
 
 
@@ -166,7 +165,7 @@ class _Simulation:
                 if left := rank.mail.undelivered(peer, self.ranks[peer].mail.taken[rank.rank]):
                     self.error = self.error or CollectiveError(left)
 
-    def in_main_thread(self, work: Callable[[], Result]) -> Result:
+    def in_main_thread[Result](self, work: Callable[[], Result]) -> Result:
         """For a rank: have the thread that began the simulation do something, as only it may set a signal's handler."""
         done: concurrent.futures.Future[Result] = concurrent.futures.Future()
 

@@ -14,6 +14,8 @@ from shardparam.base.errors import CollectiveError
 from shardparam.base.text import name_ranks
 from shardparam.comm.group import Details, Group
 from shardparam.slices.slice import Slice
+lazy from shardparam.kernels.table import Table
+lazy from shardparam.slices.sample_kernels import sample_digest
 
 _MODULUS = 1 << 64
 _INT64 = np.dtype(np.int64)
@@ -66,9 +68,6 @@ class ReplicaProbe:
     """A digest of a few elements of each float slice, cheap enough for every step. It keeps their arrays alive."""
 
     def __init__(self, slices: list[Slice]) -> None:
-        from shardparam.kernels.table import Table
-        from shardparam.slices.sample_kernels import sample_digest
-
         self._digest, self._table = sample_digest, Table.of([slice.values("compare") for slice in slices])
         rows = [(at, a.size, a.itemsize) for at, a in zip(self._table.at.tolist(), self._table.arrays)]
         self._rows = np.array(rows, np.int64).reshape(-1, 3)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -17,7 +17,6 @@ tree_leaves, tree_map = attrgetter("tree_leaves", "tree_map")(attrgetter("utils.
 _storage_uses = attrgetter("_C._storage_Use_Count")(torch)
 backward_number = attrgetter("_C._current_graph_task_id")(torch)  # of the run of autograd's engine
 _has_storage, _is_alias_of = attrgetter("_has_storage", "_is_alias_of")(attrgetter("_C")(torch))
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def storage_without_memory(nbytes: int) -> Any:

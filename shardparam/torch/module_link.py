@@ -171,7 +171,8 @@ class ModuleLink(Link):
     def leave_together(self, what: str) -> None:
         """Collective along the axes of its turns, also after an exception on one rank: the others then raise too."""
         for turns in self._turns:
-            turns.insist_on_end(what)
+            if not turns.is_in_scope:  # whose own end the others may have come to
+                turns.insist_on_end(what)
 
     def describe(self) -> str:
         parts = [part.describe() for part in (self.stage, self._tensor_parallelism) if part]

@@ -23,6 +23,7 @@ from shardparam.torch.collectives import all_gather, unwatched
 from shardparam.torch.guards import Guard, find_guard
 from shardparam.torch.internals import ignoring_subclasses, registries, share_memory, version_of
 from shardparam.torch.sharding.turns import Moment, Turns
+from shardparam.torch.uses import WHOLE_ADVICE
 
 
 class Holder(Protocol):
@@ -259,7 +260,9 @@ def _refuse_state_dict(module: Any, prefix: str, keep_vars: bool) -> None:
     """It would fetch the whole model, on whichever ranks happen to call it."""
     for weight in registries(module)[0].values():
         if weight is not None and not keep_vars and (guard := find_guard(weight)) and guard.reasons:
-            raise guard.refusal("state_dict")
+            raise RuntimeError(
+                f"cannot use {guard.name} (in state_dict), which this rank does not hold whole; {WHOLE_ADVICE}"
+            )
 
 
 def fetch_on_use(slice: Slice, tensor: Any, owners: list[Any]) -> None:

@@ -25,6 +25,7 @@ _BLIND = {
 _MAKE_ALIKE = {"empty_like", "zeros_like", "ones_like", "full_like"}
 MAKE_OTHERS = {"new_zeros", "new_ones", "new_empty", "new_full", "new_tensor", *_MAKE_ALIKE}
 _CONVERT = {"to", "cpu", "type", "type_as", "float", "double", "half", "bfloat16"}
+WHOLE_ADVICE = "use it inside `with sp.torch.gathered(module):`, or export the model by sp.hf.save_pretrained"
 # What these return or move cannot be watched.
 _TAKE_MEMORY = {"data_ptr", "const_data_ptr", "storage", "untyped_storage", "__dlpack__", "share_memory_", "set_"}
 
@@ -219,8 +220,8 @@ def _assign(tensor: Any, values: Any) -> None:
 def _serve(tensor: Any, source: Source, use: str) -> _Served:
     passed, source = source.serve(tensor, use)
     if use in _TAKE_MEMORY and passed is not tensor:
-        raise source.refuse(use, "this rank holds only a slice; use it inside `with sp.torch.gathered(module):`")
-    return _Served(tensor, passed, source, version_of(passed), None if passed is tensor else _form_of(passed))
+        raise source.refuse(use, f"this rank does not hold it whole; {WHOLE_ADVICE}")
+    return _Served(tensor, passed, source, version_of(passed), None if passed is tensor else _form_of(passed, tensor))
 
 
 def _call(function: Any, types: Any, args: Any, kwargs: Any, served: list[_Served]) -> Any:
@@ -237,13 +238,17 @@ def _call(function: Any, types: Any, args: Any, kwargs: Any, served: list[_Serve
         return function(*args, **kwargs)
 
 
-def _form_of(stand_in: Any) -> tuple[Any, ...]:
-    """What an edit in place may change besides the values, and what the watched tensor could not follow."""
-    return stand_in.grad_fn, stand_in.shape, stand_in.stride()
+def _form_of(stand_in: Any, given: Any) -> tuple[Any, ...]:
+    """What an edit in place may change besides the values, and what the watched tensor could not follow.
+
+    The graph of `weight.data += delta` is nothing to the weight.
+    """
+    is_detached = isinstance(given, WeightView) and not given.requires_grad
+    return None if is_detached else stand_in.grad_fn, stand_in.shape, stand_in.stride()
 
 
 def _write_back(one: _Served, use: str) -> None:
-    if one.form and one.form != _form_of(one.passed):
+    if one.form and one.form != _form_of(one.passed, one.given):
         reason = "only its values can change in place, not its shape, and only under torch.no_grad()"
         raise one.source.refuse(use, reason)
     one.source.write_back(use)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import io
 import weakref
@@ -297,7 +298,7 @@ def test_only_the_ranks_along_the_axis_take_part():
 
 @pytest.mark.ranks(2)
 @pytest.mark.filterwarnings("ignore:To copy construct")
-@pytest.mark.parametrize("read", [torch.tensor, torch.ones(1).new_tensor, lambda w: torch.as_tensor(w, torch.half)])
+@pytest.mark.parametrize("read", [torch.tensor, torch.ones(1).new_tensor, functools.partial(torch.asarray, copy=True)])
 def test_a_function_that_cannot_fetch_a_sharded_weight_raises(read):
     pair = Pair("sharded")
     for _ in range(2):

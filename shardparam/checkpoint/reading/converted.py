@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy import torch
 
 from shardparam.base import allocation
 from shardparam.base.casts import is_float
@@ -46,8 +47,6 @@ class Converted(NamedTuple):
         return out
 
     def _read_source(self, tensor: Tensor, dtype: np.dtype) -> Any:
-        import torch
-
         scale = self.catalog.quantization.scale(tensor.name, dtype)
         dtype = dtype if dtype in FLOATS and (scale or is_float(tensor.dtype)) else tensor.dtype
         values = allocation.zeros(tensor.shape, dtype)  # pages of its own, which the heap would keep

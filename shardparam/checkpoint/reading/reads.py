@@ -4,7 +4,7 @@ import math
 import os
 import zlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,6 @@ from shardparam.layout.boxes import Box, chunks, overlaps, shape_of, shifted, vi
 _READ_BYTES = 4 << 20  # the most that one read spans
 _MOST_THREADS = 4
 _RUN_BLOCKS = 2  # that a rank checks in a row. Longer runs divide a load less evenly
-Item = TypeVar("Item")
 Block = tuple[CheckedFile, int]
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import xxhash
 
@@ -16,7 +16,6 @@ from shardparam.checkpoint.reading.checked_file import CheckedFile, RecentBlocks
 from shardparam.hf import folder as hf_folder
 
 ATTEMPTS = 200  # each takes a few system calls for each file, and is repeated only if a save ended meanwhile
-Result = TypeVar("Result")
 
 
 class Source:

@@ -13,7 +13,6 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 from shardparam.base.errors import CheckpointError
 from shardparam.base.threads import OWN_PREFIX
@@ -27,7 +26,6 @@ from shardparam.comm.communicator import Communicator
 from shardparam.comm.transport import report_seconds
 
 Report = Checksums | str  # of the rank's file, or why it has failed
-Result = TypeVar("Result")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.2
 
 
@@ -104,7 +102,7 @@ class BackgroundSave:
     def _file(self, rank: int, ending: str) -> Path:
         return Path(self._folder, rank_file(rank, ending))
 
-    def _attempt(self, work: Callable[[], Result]) -> Result | str:
+    def _attempt[Result](self, work: Callable[[], Result]) -> Result | str:
         """The result, or the cause of a failure."""
         try:
             with file_errors(f"save {self.path}"):

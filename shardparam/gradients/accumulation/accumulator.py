@@ -8,7 +8,7 @@ import enum
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -19,13 +19,10 @@ from shardparam.comm.group import Details
 from shardparam.comm.transport import Section
 from shardparam.gradients.gradient import Gradient
 from shardparam.gradients.reduction.weighing import Samples, check_weight
+lazy from shardparam.gradients.accumulation.exact_sum import ExactSum
+lazy from shardparam.gradients.accumulation.running_mean import RunningMean
+lazy from shardparam.gradients.reduction.reducer import Reducer
 
-if TYPE_CHECKING:  # these load Numba, so they are imported when a loop needs them
-    from shardparam.gradients.accumulation.exact_sum import ExactSum
-    from shardparam.gradients.accumulation.running_mean import RunningMean
-    from shardparam.gradients.reduction.reducer import Reducer
-
-Batch = TypeVar("Batch")
 _END: Any = object()
 _PADDING = (
     "Where the body of the loop is collective, ranks need equally many micro-batches; pad with a batch of weight 0"
@@ -125,9 +122,6 @@ class Accumulator:
         return None
 
     def _exact_sum(self, overs: list[tuple[int, ...]], details: Details) -> ExactSum:
-        from shardparam.gradients.accumulation.exact_sum import ExactSum
-        from shardparam.gradients.reduction.reducer import Reducer
-
         world, ranks = self._world, overs[self._world.rank]
         if ranks not in self._reducers:
             self._reducers[ranks] = Reducer(world, [g.slice for g in self._gradients], among=world.among(ranks))
@@ -146,8 +140,6 @@ class Accumulator:
             self.exact.add_pass(self.pass_weight, self._is_last_pass)
         elif not (self._is_only_pass and self.pass_weight):  # else its gradients are the mean, where they lie
             if not self._mean:
-                from shardparam.gradients.accumulation.running_mean import RunningMean
-
                 self._mean = RunningMean(self._gradients, self._section)
             self.spoil(self._mean.add_pass(self.pass_weight))
 
@@ -166,11 +158,13 @@ class Accumulator:
                 gradient.end_loop()
         self._state = _State.FINISHED
 
-    def passes(self, batches: Iterator[Batch], weight: Callable[[Batch], Any] | None) -> Iterator[Batch]:
+    def passes[Batch](self, batches: Iterator[Batch], weight: Callable[[Batch], Any] | None) -> Iterator[Batch]:
         """After `begin`: yields each batch inside a pass, and then finishes the loop. It reads one batch ahead."""
         return self._passes(batches, weight, self._loop)
 
-    def _passes(self, batches: Iterator[Batch], weight: Callable[[Batch], Any] | None, loop: object) -> Iterator[Batch]:
+    def _passes[Batch](
+        self, batches: Iterator[Batch], weight: Callable[[Batch], Any] | None, loop: object
+    ) -> Iterator[Batch]:
         try:
             self._check_still(loop)
             batch = next(batches, _END)

@@ -1,7 +1,6 @@
 """The rules of SGD and Adam, with Paddle's formulas. One kernel applies them, with the clip and the regularizer."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,9 +9,8 @@ from shardparam.layout.boxes import Shape
 from shardparam.optim.rules.rule import Rule, title
 from shardparam.optim.state import Recipes, State
 from shardparam.optim.updaters import columns as c
-
-if TYPE_CHECKING:  # it loads Numba, so it is imported at the first step
-    from shardparam.optim.updaters.updater import Updater
+lazy from shardparam.optim.updaters.fused import Fused
+lazy from shardparam.optim.updaters.updater import Updater
 
 
 class FusedRule(Rule, ABC):
@@ -24,8 +22,6 @@ class FusedRule(Rule, ABC):
         self.kernel_arguments()
 
     def make_updater(self, state: State) -> Updater:
-        from shardparam.optim.updaters.fused import Fused
-
         return Fused(self, title(self), state)
 
     @abstractmethod

@@ -4,7 +4,7 @@ import operator
 import re
 from collections.abc import Mapping
 from inspect import ismemberdescriptor
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +13,9 @@ from shardparam.base.errors import WrongTypeError
 from shardparam.init.meta import MetaTensor
 from shardparam.layout.boxes import Shape
 from shardparam.optim.state import Recipes, State
-
-if TYPE_CHECKING:  # it loads Numba, so it is imported at the first step
-    from shardparam.optim.updaters.updater import Updater
+lazy from shardparam.optim.updaters.elementwise import Elementwise
+lazy from shardparam.optim.updaters.updater import Updater
+lazy from shardparam.optim.updaters.whole_tensors import WholeTensors
 
 _NAME = re.compile(r"[A-Za-z_][\w-]{0,99}", re.ASCII)
 _TAKEN = ("step", "master")  # the optimizer's own state for each parameter
@@ -59,9 +59,6 @@ class Rule:
 
     def make_updater(self, state: State) -> Updater:
         """What applies the rule to the parameters that have this state."""
-        from shardparam.optim.updaters.elementwise import Elementwise
-        from shardparam.optim.updaters.whole_tensors import WholeTensors
-
         return (WholeTensors if self.whole else Elementwise)(self, title(self), state)
 
 

@@ -19,7 +19,7 @@ from shardparam.init.streams import mix
 from shardparam.torch.arrays import tensors_in, with_subclasses
 from shardparam.torch.construction.lazy_weight import guard_lazy_weight
 from shardparam.torch.construction.origins import note_flow
-from shardparam.torch.construction.pretrained import PretrainedModels
+from shardparam.torch.construction.pretrained import Pretrained, PretrainedModels
 from shardparam.torch.construction.recipes import Edit, Recorded, Spool
 from shardparam.torch.construction.storage import (
     LazyStorage,
@@ -317,7 +317,8 @@ def _finish(tracker: Tracker, spool: Spool, pretrained: list[Any]) -> None:
         # An alias such as `weight.detach()` needs the values where they are.
         if len(tensors) == 1 and isinstance(tensors[0], torch.nn.Parameter) and storage.is_covered_by(tensors[0]):
             tracker.spool(storage)
-            guard_lazy_weight(tensors[0], spool if id(tensors[0]) in made_on_use else None)
+            is_pretrained = id(tensors[0]) in made_on_use or isinstance(storage.recipe, Pretrained)  # or a copy of one
+            guard_lazy_weight(tensors[0], spool if is_pretrained else None)
         else:
             tracker.make_ordinary(storage)
 

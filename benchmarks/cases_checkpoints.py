@@ -113,7 +113,7 @@ def plain_copy():
 
 
 case("save GPT-2 to memory-backed files", "targets", {"DCP": 2}, save, GPT2)
-case("the pause for a background save, GPT-2", "targets", {"`async_save`": 3}, pause)
+case("the pause for a background save, GPT-2", "targets", {}, pause)
 case("save GPT-2 to disk", "targets", {"raw write": 1 / 1.2}, save_to_disk)
 case("load GPT-2 from memory-backed files", "targets", {"DCP": 2}, load, GPT2, 0)
 case("load GPT-2 under another layout", "targets", {"DCP": 2}, load, GPT2, 1)

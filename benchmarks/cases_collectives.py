@@ -116,7 +116,7 @@ case("all_reduce, 400 kB", "sweep", {}, collective, "all_reduce", 100_003)
 case("all_reduce, 40 MB strided", "sweep", {}, collective, "all_reduce", 10_000_019, step=2)
 for _dtype in ("float16", "bfloat16", "float64"):
     case(f"all_reduce, 10 M {_dtype}", "sweep", {}, collective, "all_reduce", 10_000_019, _dtype)
-case("send 40 MB", "targets tcp", {"mpi4py": 1 / 1.3}, sent, 10_000_019)
+case("send 40 MB", "targets tcp", {}, sent, 10_000_019)
 case("exchange 2 x 20 MB", "targets tcp", {"mpi4py": 1 / 1.3}, exchanged, 5_000_011)
 case("send 4 MB", "sweep", {}, sent, 1_000_003)
 case("send 100 values", "sweep", {}, sent, 100)

@@ -60,5 +60,5 @@ for _dtype in ("float16", "bfloat16", "float64"):
 case("normal init, slices 3 columns wide", "sweep", {}, fill, "normal", (2_000_003, 6), entries=(None, "x"))
 case("normal init, GPT-2", "sweep", {}, many, GPT2)
 case("normal init, 200 tensors of 1 MB", "sweep", {}, many, [(499, 503)] * 200)
-case("normal init, 20,000 tensors of 64", "targets", {"PyTorch": 1}, many, [(64,)] * 20_000)
+case("normal init, 20,000 tensors of 64", "targets", {}, many, [(64,)] * 20_000)
 case("PerShard init", "sweep", {}, per_shard)

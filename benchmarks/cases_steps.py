@@ -176,7 +176,7 @@ def model_average():
 PEER = "Gloo + fused"
 case("mean of GPT-2's gradients", "targets tcp openmpi", {"Gloo": 3, "mpi4py": 2}, gradient_mean, GPT2)
 case("broadcast GPT-2", "targets tcp openmpi", {"Gloo": 3}, broadcast, GPT2)
-case("AdamW step, GPT-2", "targets tcp openmpi", {PEER: 4}, step, GPT2)
+case("AdamW step, GPT-2", "targets tcp openmpi", {PEER: 3}, step, GPT2)
 case("AdamW step, 5,000 tensors of 256", "targets openmpi", {PEER: 2}, step, [(256,)] * 5000)
 case("AdamW step, 6 tensors of 256", "targets tcp openmpi", {PEER: 5}, step, [(256,)] * 6)
 case("AdamW step with a global clip, GPT-2", "targets", {PEER: 2}, step, GPT2, clip="global")

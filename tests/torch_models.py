@@ -65,7 +65,7 @@ def _lora():
 def _checkpointed(is_reentrant):
     model = _decoder(transformers.LlamaConfig)
     model.config.use_cache = False
-    model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+    model.activation_checkpointing_enable({"use_reentrant": is_reentrant})
     return model
 
 

@@ -1,7 +1,6 @@
 """`sp.torch.shard_optimizer`, beside the same optimizer in one process."""
 
 import copy
-import warnings
 
 import pytest
 from expect import close
@@ -85,13 +84,13 @@ def split(shard="dp", dtype=torch.float64):
 
 
 @pytest.mark.ranks(3)
+@pytest.mark.filterwarnings("error::UserWarning")  # as from a scheduler that has not seen the step
 @pytest.mark.parametrize("name", CLASSES)
 def test_state_goes_to_pytorch_and_back(name):
     """Two steps here, two in PyTorch from our state, and two here from PyTorch's."""
     model, twin, unbroken = split(), build("plain"), build("plain")
     (ours, our_scheduler), (theirs, their_scheduler) = make(name, model, True), make(name, twin, False)
-    with warnings.catch_warnings(action="error"):
-        train(model, ours, our_scheduler, [0, 1], sp.world())
+    train(model, ours, our_scheduler, [0, 1], sp.world())
     with sp.torch.gathered(model):
         twin.load_state_dict(model.state_dict())
     stored = ours.state_dict()

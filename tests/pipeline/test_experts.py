@@ -57,7 +57,7 @@ def test_experts_combine_with_the_other_splits(sizes, split, shared_tmp_path):
 @pytest.mark.parametrize("experts", [2, 40], ids=["a rank with no expert", "experts with no token"])
 def test_idle_ranks_and_experts_change_nothing(experts, implementation):
     model = mixtral(experts, num_experts_per_tok=1, experts_implementation=implementation)
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     train(model, *SPLITS["sharded"]).assert_same()
 
 

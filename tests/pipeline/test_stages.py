@@ -60,7 +60,7 @@ def test_collected_hidden_states_and_checkpointing_inside_the_units(reentrant):
         return out.loss + sum(state.square().mean() for state in out.hidden_states)
 
     model = language_model("llama", num_hidden_layers=3)
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
     twins = Twins(model, stages(), loss_of=loss_of, pipeline="pp")
     twins.step(0)
     twins.assert_same()

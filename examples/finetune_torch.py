@@ -34,7 +34,8 @@ def arguments():
         parser.error(f"cannot read {args.text} as UTF-8 text: {error}")
     if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
         parser.error(f"{args.out} is in use; choose a new folder")
-    args.tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(args.model)(text)["input_ids"])
+    args.tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    args.tokens = torch.tensor(args.tokenizer(text)["input_ids"])
     if len(args.tokens) < args.length:
         parser.error(f"{args.text} has {len(args.tokens)} tokens; give a longer text, or a --length of at most that")
     return args
@@ -65,6 +66,8 @@ def main():
     runs.save(opt.steps, params, opt)
     if opt.steps >= args.steps:
         sp.hf.save_pretrained(model, args.out)
+        if sp.world().rank == 0:
+            args.tokenizer.save_pretrained(args.out)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import shardparam as sp
+from shardparam.hf import internals
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 IDS = torch.arange(5)[None]
@@ -155,6 +156,16 @@ def test_experts_that_transformers_stacks_pass_in_either_form(merge, run, tmp_pa
     )
     assert_opens_as(model, tmp_path / "out")
     assert_opens_as(model, tmp_path / "again")
+
+
+def test_a_weight_that_from_pretrained_would_convert_under_its_own_name_is_refused(merge, tmp_path, monkeypatch):
+    """Its files hold a square weight transposed, so the model's own form would open, and wrongly."""
+    loading = internals.loading()
+    transposing = loading.WeightConverter("q_proj.weight", "q_proj.weight", [loading.Transpose()])
+    llama().save_pretrained(tmp_path / "base")
+    sp.save(tmp_path / "c", sp.from_torch(llama()))
+    monkeypatch.setattr(internals, "transforms_of", lambda model: [transposing])
+    assert "sp.hf.save_pretrained" in merge()[0] and not (tmp_path / "out").exists()
 
 
 def test_without_transformers_the_vocabulary_is_checked_and_the_rest_is_said_not_to_be(merge, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
+lazy import multiprocessing
 
 import numpy as np
 lazy import threadpoolctl
@@ -52,6 +53,7 @@ def _simulated(ranks: int, per_host: int | None, words: list[str], module: bool)
         (sys.exit if os.getpid() == process and ambient.current().sealed else leave)(status)
 
     os._exit = exit_rank
+    multiprocessing.set_forkserver_preload([])  # the ranks share one server, so each worker imports the script itself
 
     def rank() -> None:
         # Processes that nobody seeds draw different numbers. These do too, but the same ones in every run.

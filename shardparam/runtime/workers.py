@@ -35,8 +35,16 @@ def announced(rank: int, size: int) -> Iterator[None]:
 
 
 def _is_worker() -> bool:
-    """Whether this process was forked, or started by multiprocessing or joblib, and is no program of its own."""
-    launched_by = ("from multiprocessing.", "joblib.externals.loky.", "loky.backend.")
+    """Whether this process was forked, or started by multiprocessing or joblib, and is no program of its own.
+
+    The fork server counts, since it imports the script for the workers that it will fork.
+    """
+    launched_by = (
+        "from multiprocessing.",
+        "import sys; from multiprocessing.",
+        "joblib.externals.loky.",
+        "loky.backend.",
+    )
     return os.getpid() != _IMPORTED_BY or any(word.startswith(launched_by) for word in sys.orig_argv[1:])
 
 

@@ -66,4 +66,4 @@ case("DDP on our back end, transformer", "sweep", {}, ddp, 128, 25)
 case("FSDP2 on our back end, transformer", "sweep", {}, fsdp, 128)
 for _megabytes in (25, 5):
     _name = f"DDP on our back end, {_megabytes} MB buckets, 1 Gbit/s"
-    case(_name, "link-1-1", {"Gloo": 1}, ddp, 512, _megabytes, size=TRANSFORMER)
+    case(_name, "gigabit", {"Gloo": 1}, ddp, 512, _megabytes, size=TRANSFORMER)

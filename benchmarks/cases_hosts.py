@@ -1,4 +1,7 @@
-"""Across two hosts with a limited link. A suite is named for the link's Gbit/s and the ranks on each host."""
+"""Across two hosts with a limited link. A suite is named for the link's Gbit/s and the ranks on each host.
+
+The suite "gigabit" has a user's own loop under each split, with one rank on each host.
+"""
 
 import math
 
@@ -31,14 +34,14 @@ for _rate in (1, 2.5):
     _suite, _where, _has_target = f"link-{_rate}-1", f"512 tokens, {_rate} Gbit/s", _rate == 1
     case(
         f"replicated transformer, in a DDP script's loop, {_where}",
-        _suite,
+        "gigabit" if _has_target else _suite,
         {"DDP": 1, "DDP, 5 MB buckets": 1} if _has_target else {},
         cases_training.whole_loop,
         512,
         size=TRANSFORMER,
     )
     case(
-        f"the same with `accumulate` and no clip, {_where}",
+        f"replicated transformer, with `accumulate` and no clip, {_where}",
         _suite,
         {"DDP": 1, "DDP, 5 MB buckets": 1} if _has_target else {},
         cases_training.whole_step,
@@ -47,16 +50,18 @@ for _rate in (1, 2.5):
     )
     case(
         f"sharded transformer, {_where}",
-        _suite,
+        "gigabit" if _has_target else _suite,
         {"FSDP2": 2.2} if _has_target else {},
         cases_torch.sharded,
         True,
         512,
         size=TRANSFORMER,
     )
-case("the same, units kept whole, 1 Gbit/s", "link-1-1", {}, cases_torch.sharded, False, 512, size=TRANSFORMER)
+case(
+    "sharded transformer, units kept whole, 1 Gbit/s", "link-1-1", {}, cases_torch.sharded, False, 512, size=TRANSFORMER
+)
 for _count, _target in (2, {"`pipelining`": 1}), (4, {"`pipelining`": 1}):
     _name = f"the transformer in two stages, 256 tokens in {_count} micro-batches, 1 Gbit/s"
-    case(_name, "link-1-1", _target, cases_models.stages, _count, size=TRANSFORMER)
-case("the Mixtral with split experts, 1 Gbit/s", "link-1-1", {"transformers": 1.3}, cases_models.experts, size=MIXTRAL)
+    case(_name, "gigabit", _target, cases_models.stages, _count, size=TRANSFORMER)
+case("the Mixtral with split experts, 1 Gbit/s", "gigabit", {"transformers": 1.3}, cases_models.experts, size=MIXTRAL)
 case("broadcast, 4 on each, 1 Gbit/s", "link-1-4", {}, cases_steps.broadcast, SHAPES, size=SIZE)

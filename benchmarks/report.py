@@ -109,4 +109,4 @@ def write_docs(sections):
         )
     page.write_text(text)
     if "targets" in sections:
-        plot(sections["targets"] + sections.get("links", []))
+        plot(sections["targets"] + sections.get("shapes", [])[-1:] + sections.get("gigabit", []))

@@ -58,12 +58,12 @@ def over_limited_links(pattern):
 
 
 def over_one_gigabit(pattern):
-    """The cases of `links` that time a user's own loop. Without root there are no test hosts."""
+    """A user's own loop under each split. Without root there are no test hosts."""
     if os.geteuid():
         print("  skipped: the test hosts need root")
         return []
     with hosts.two_hosts(1) as pair:
-        return job(pair.launch_command(1), "link-1-1", pattern or "DDP script|our back end")
+        return job(pair.launch_command(1), "gigabit", pattern)
 
 
 def on_open_mpi(pattern):
@@ -105,8 +105,7 @@ def main():
     args = parser.parse_args()
     compileall.compile_dir(HERE.parent / "shardparam", quiet=1)  # as installing does, and did for the peers
     results = {}
-    everything = [name for name in SECTIONS if name != "gigabit"]  # which `links` includes
-    for name in everything if args.sections == ["all"] else args.sections or list(SECTIONS)[:6]:
+    for name in SECTIONS if args.sections == ["all"] else args.sections or list(SECTIONS)[:6]:
         print(name, flush=True)
         results[name] = SECTIONS[name](args.only)
     if args.write_docs:

@@ -82,12 +82,9 @@ def summarize(members: Members, optimizer: Any) -> Summary:
     totals = _fullest(by_part, ranks)
     rows.append(["per rank", "", "", "", "", *map(size_text, totals)])
     values = sum(math.prod(v.shape) for v in members.variables)
-    sizes_text = (
-        f"{table(rows, right=3)}\n{values:,} values on {counted(ranks, 'rank')}: "
-        f"at most {size_text(sum(totals))} per rank"
-    )
-    step = step_costs(placements, state, ranks)
+    lines, step = [table(rows, right=3)], step_costs(placements, state, ranks)
     if any(parameter.residence for parameter in members.parameters):
-        sizes_text += f"\na step takes {size_text(step[0])} besides its activations, and sends {size_text(step[1])}"
+        lines.append(f"a step takes {size_text(step[0])} besides its activations, and sends {size_text(step[1])}")
+    lines.append(f"{values:,} values on {counted(ranks, 'rank')}: at most {size_text(sum(totals))} per rank")
     models = filter(None, (link.describe() for link in by_link(members.slices)))
-    return Summary("\n\n".join([sizes_text, *models]), tuple(totals), step)
+    return Summary("\n\n".join(["\n".join(lines), *models]), tuple(totals), step)

@@ -98,9 +98,13 @@ class _Accelerator(accelerate.Accelerator):
         return super().prepare_optimizer(optimizer, device_placement=False)
 
     def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
-        if self._replicas.size < world().size:
-            self.dataloader_config.dispatch_batches = False  # rank 0 would deal a batch out over the whole world
-        return super().prepare_data_loader(*args, **kwargs)
+        return self.among_replicas(super().prepare_data_loader(*args, **kwargs))
+
+    def among_replicas(self, loader: Any) -> Any:
+        """Rank 0 reads an iterable data set, and its loader would deal each batch out over the whole world."""
+        if isinstance(loader, accelerate.data_loader.DataLoaderDispatcher):
+            loader.state = self
+        return loader
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         self.unscale_gradients()
@@ -152,6 +156,9 @@ class Trainer(transformers.Trainer):
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return super().get_total_train_batch_size(args) * self._link().replicas.size // args.world_size
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return self.accelerator.among_replicas(super().get_resumed_dataloader(dataloader, num_batches))
 
     def floating_point_ops(self, inputs: Any) -> Any:
         return super().floating_point_ops(inputs) * self._link().replicas.size / self.args.world_size

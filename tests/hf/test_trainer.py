@@ -15,7 +15,7 @@ pytest.importorskip("trl")
 tokenizers = pytest.importorskip("tokenizers")
 safetensors = pytest.importorskip("safetensors.numpy")
 SHARD, BOTH = {"shard": "dp"}, {"shard": "dp", "tensor_parallel": "tp"}
-KINDS = {"full": {}, "lora": {"lora": True}, "sft": {"sft": True}}
+KINDS = {"full": {}, "lora": {"lora": True}, "sft": {"sft": True}, "stream": {"stream": True}}
 
 
 def train(ranks, folder, runs):
@@ -52,6 +52,7 @@ def test_runs_and_resumes_match_the_stock_trainer(tmp_path):
 
     train(1, tmp_path, {f"{kind}-stock": its for kind, its in KINDS.items()})
     train(4, tmp_path, {f"{kind}-both": its | {"split": BOTH, "tp": 2} for kind, its in KINDS.items()})
+    train(4, tmp_path, {"stream-again": KINDS["stream"] | {"split": BOTH, "tp": 2} | resuming("stream-both")})
     runs = {f"{kind}-resumed": its | {"split": SHARD} | resuming(f"{kind}-both") for kind, its in KINDS.items()}
     runs |= {"full-replicated": {"split": {}}, "full-moved": {"split": SHARD} | resuming("full-stock")}
     train(2, tmp_path, runs)

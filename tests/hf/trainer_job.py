@@ -15,14 +15,15 @@ import shardparam as sp
 BATCH = 4  # sequences in each of a step's two micro-batches, over all ranks
 
 
-def examples(count, seed):
+def examples(count, seed, stream):
     """With unequally many labels, so that a mean of means would be wrong."""
     ids = torch.randint(3, 37, (count, 8), generator=torch.Generator().manual_seed(seed)).tolist()
     labels = [[-100] * (k % 5) + row[k % 5 :] for k, row in enumerate(ids)]
-    return datasets.Dataset.from_dict({"input_ids": ids, "labels": labels})
+    rows = datasets.Dataset.from_dict({"input_ids": ids, "labels": labels})
+    return rows.to_iterable_dataset(num_shards=3) if stream else rows
 
 
-def run(model, out, split=None, tp=1, lora=False, sft=False, resume=None):
+def run(model, out, split=None, tp=1, lora=False, sft=False, stream=False, resume=None):
     mesh = sp.Mesh(dp=-1, tp=tp)
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     if split is None:
@@ -32,7 +33,8 @@ def run(model, out, split=None, tp=1, lora=False, sft=False, resume=None):
             model = transformers.AutoModelForCausalLM.from_pretrained(model)
     if lora:
         torch.manual_seed(0)
-        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["norm"]))
+        config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], modules_to_save=["norm"])
+        model = peft.get_peft_model(model, config)
     kind, arguments = (trl.SFTTrainer, trl.SFTConfig) if sft else (transformers.Trainer, transformers.TrainingArguments)
     if split is not None:
         sp.from_torch(model, mesh=mesh, **split)
@@ -59,12 +61,13 @@ def run(model, out, split=None, tp=1, lora=False, sft=False, resume=None):
         disable_tqdm=True,
         dataloader_pin_memory=False,
     )
-    trainer = kind(model, args, train_dataset=examples(24, 0), eval_dataset=examples(8, 0), processing_class=tokenizer)
+    data = {"train_dataset": examples(24, 0, stream), "eval_dataset": examples(8, 0, stream)}
+    trainer = kind(model, args, processing_class=tokenizer, **data)
     trainer.train(resume)
     trainer.save_model(f"{out}/final")
     results = {"history": trainer.state.log_history}
     if not sft:
-        results["predictions"] = trainer.predict(examples(7, 1)).predictions.tolist()
+        results["predictions"] = trainer.predict(examples(7, 1, stream)).predictions.tolist()
     if trainer.is_world_process_zero():
         Path(out, "results.json").write_text(json.dumps(results))
 

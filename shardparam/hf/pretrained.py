@@ -42,7 +42,7 @@ _opened: ContextVar[dict[tuple[str, ...], Files] | None] = ContextVar("opened", 
 @contextlib.contextmanager
 def opening_with(opener: Opener) -> Iterator[None]:
     """Inside it, and in this thread, `from_pretrained` leaves safetensors files to the opener."""
-    if "transformers" in sys.modules:
+    if "transformers" in sys.modules or "transformers" in sys.lazy_modules:
         _watch()
     token = _opener.set(opener)
     try:

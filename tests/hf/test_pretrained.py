@@ -3,7 +3,9 @@
 import copy
 import json
 import shutil
+import sys
 
+import jobs
 import pytest
 from architectures import ARCHITECTURES, auto_class, build, saved, tokens
 from expect import close
@@ -172,6 +174,17 @@ def test_a_copy_that_is_made_inside_the_block_reads_its_weights_too(tmp_path):
         reference = copy.deepcopy(CausalLM.from_pretrained(folder))
     sp.from_torch(reference, shard="dp")
     close(reference(tokens(0)).logits.detach(), expected(tokens(0)).logits.detach(), 1e-5)
+
+
+@pytest.mark.launches
+def test_transformers_may_be_a_lazy_import_that_the_block_is_the_first_to_use(tmp_path):
+    code = """
+        lazy from transformers import AutoModelForCausalLM
+        with sp.torch.lazy():
+            model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
+        print(sum(p.is_init for p in sp.from_torch(model) if p.name.endswith("proj.weight")))
+        """
+    assert jobs.passes([sys.executable, jobs.script(tmp_path, code), saved(build("llama"), tmp_path / "m")]) == "0\n"
 
 
 def resized(model):

@@ -32,9 +32,10 @@ for _rate in (1, 2.5):
             size=SIZE,
         )
     _suite, _where, _has_target = f"link-{_rate}-1", f"512 tokens, {_rate} Gbit/s", _rate == 1
+    _own_loop = "gigabit" if _has_target else _suite
     case(
         f"replicated transformer, in a DDP script's loop, {_where}",
-        "gigabit" if _has_target else _suite,
+        _own_loop,
         {"DDP": 1, "DDP, 5 MB buckets": 1} if _has_target else {},
         cases_training.whole_loop,
         512,
@@ -50,7 +51,7 @@ for _rate in (1, 2.5):
     )
     case(
         f"sharded transformer, {_where}",
-        "gigabit" if _has_target else _suite,
+        _own_loop,
         {"FSDP2": 2.2} if _has_target else {},
         cases_torch.sharded,
         True,

@@ -68,7 +68,7 @@ class ReplicaProbe:
     """A digest of a few elements of each float slice, cheap enough for every step. It keeps their arrays alive."""
 
     def __init__(self, slices: list[Slice]) -> None:
-        self._digest, self._table = sample_digest, Table.of([slice.values("compare") for slice in slices])
+        self._table = Table.of([slice.values("compare") for slice in slices])
         rows = [(at, a.size, a.itemsize) for at, a in zip(self._table.at.tolist(), self._table.arrays)]
         self._rows = np.array(rows, np.int64).reshape(-1, 3)
         self._counts = np.array(list(map(_count, slices)), np.int64)
@@ -76,4 +76,4 @@ class ReplicaProbe:
 
     def digest(self, turn: int, flags: bytearray, skipped: int) -> int:
         """For `is_balanced`, without the slices whose flags have the bit `skipped`. Each turn takes other elements."""
-        return self._digest(_INT64, self._rows, self._counts, flags, skipped, turn) if self._is_needed else 0
+        return sample_digest(_INT64, self._rows, self._counts, flags, skipped, turn) if self._is_needed else 0

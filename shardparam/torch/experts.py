@@ -10,7 +10,6 @@ import torch
 from shardparam.comm.communicator import Communicator
 from shardparam.hf import parallelism as hf
 from shardparam.layout.boxes import cut
-from shardparam.torch.arrays import tensors_in
 from shardparam.torch.collectives import exchange, unwatched
 from shardparam.torch.guards import SLICE_ONLY, Guard
 from shardparam.torch.internals import is_in_backward, never_compiled, registries, tree_map
@@ -53,6 +52,10 @@ class _Tie(torch.autograd.Function):
         return gradient, *[None] * context.count
 
 
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
 def _tied(result: Any, others: list[Any]) -> Any:
     return _Tie.apply(result, *others) if torch.is_grad_enabled() else result
 
@@ -93,8 +96,7 @@ class SplitExperts(ReplacedForward):
         wholes = {name: weight.view_as(weight) for name, weight in weights_of(self.module).items()}
         with self._with_attributes(wholes):
             output = self.original(*args, **kwargs)
-        floats = {id(tensor) for tensor in tensors_in(output) if tensor.is_floating_point()}
-        return tree_map(lambda leaf: _tied(leaf, list(wholes.values())) if id(leaf) in floats else leaf, output)
+        return tree_map(lambda leaf: _tied(leaf, list(wholes.values())) if _is_float(leaf) else leaf, output)
 
     @contextlib.contextmanager
     def _with_attributes(self, values: dict[str, Any]) -> Iterator[None]:

@@ -38,10 +38,10 @@ class Fingerprints:
     def _of_tensor(self, tensor: Any) -> Any:
         if isinstance(tensor, Remote | Watched) or tensor.is_nested or tensor.layout != torch.strided:
             return None
-        _, edits, fingerprint = self._known.get(id(tensor), (None, -1, None))
-        if edits != edits_of(tensor):
+        _, known_edits, fingerprint = self._known.get(id(tensor), (None, -1, None))
+        if known_edits != (edits := edits_of(tensor)):
             fingerprint = _sums(tensor.detach()) if tensor.is_floating_point() else digest_of_arguments(tensor, {})
-            self._known[id(tensor)] = tensor, edits_of(tensor), fingerprint
+            self._known[id(tensor)] = tensor, edits, fingerprint
         return fingerprint
 
 

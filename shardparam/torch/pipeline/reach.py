@@ -67,8 +67,7 @@ class Reach:
     def path_among_arguments(self, value: Any) -> Path | None:
         """Of a tensor or a changeable object that the call was given."""
         path = None if type(value) is tuple or callable(value) else self._paths.get(id(value))
-        is_plain = path and all(type(key) in _ATOMS for key in path)
-        return path if path and is_plain and path[0] in ("args", "kwargs") else None
+        return path if path and path[0] in ("args", "kwargs") and all(type(key) in _ATOMS for key in path) else None
 
     def changes(self) -> Iterator[Change]:
         for path, container, before in self._containers:

@@ -35,7 +35,7 @@ def decoding(tokens=8):
     def decode(model):
         cache = None
         for token in torch.arange(tokens).view(-1, 1, 1):
-            cache = model(token, past_key_values=cache, use_cache=True).past_key_values
+            cache = model(token, cache=cache, use_cache=True).cache
 
     return {"ours": lambda: decode(ours), "PyTorch": lambda: decode(theirs)}
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from shardparam.base import allocation
 from shardparam.base.dtypes import read_only
+from shardparam.gradients.terms import OVER_REPLICAS, Term
 from shardparam.layout.boxes import Shape
 
 _BY_BASE: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
@@ -24,6 +25,7 @@ class Buffer:
     def __init__(self, shape: Shape, dtype: np.dtype) -> None:
         self.array = allocation.zeros(shape, dtype)
         self.view = read_only(self.array)
+        self.as_reduced = Term(self.view, OVER_REPLICAS)  # made once, since a step takes thousands
         _BY_BASE[_base(self.array)] = self
 
     @classmethod

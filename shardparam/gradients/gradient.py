@@ -198,7 +198,7 @@ class Gradient:
         """Becomes the result of a reduction."""
         self._own = self._scattered = self._arriving = None
         if type(reduced) is Buffer:
-            self._reduced, self._private = Term(reduced.view, OVER_REPLICAS), reduced.array
+            self._reduced, self._private = reduced.as_reduced, reduced.array
         else:
             self._reduced = None if reduced is None else Term(values.locked(reduced), OVER_REPLICAS)  # type: ignore[arg-type]
             self._private = None

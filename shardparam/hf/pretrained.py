@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -42,13 +43,21 @@ _opened: ContextVar[dict[tuple[str, ...], Files] | None] = ContextVar("opened", 
 @contextlib.contextmanager
 def opening_with(opener: Opener) -> Iterator[None]:
     """Inside it, and in this thread, `from_pretrained` leaves safetensors files to the opener."""
-    if "transformers" in sys.modules or "transformers" in sys.lazy_modules:
+    if _is_imported():
         _watch()
     token = _opener.set(opener)
     try:
         yield
     finally:
         _opener.reset(token)
+
+
+def _is_imported() -> bool:
+    """Whether the program has imported transformers, or a lazy import of any part of it is yet to run."""
+    if "transformers" in sys.modules:
+        return True
+    packages = {name.partition(".")[0] for name in sys.lazy_modules.copy()}
+    return "transformers" in packages and importlib.util.find_spec("transformers") is not None
 
 
 def _watch() -> None:

@@ -177,14 +177,32 @@ def test_a_copy_that_is_made_inside_the_block_reads_its_weights_too(tmp_path):
 
 
 @pytest.mark.launches
-def test_transformers_may_be_a_lazy_import_that_the_block_is_the_first_to_use(tmp_path):
-    code = """
-        lazy from transformers import AutoModelForCausalLM
+@pytest.mark.parametrize("module", ["transformers", "transformers.models.auto"])
+def test_transformers_may_be_a_lazy_import_that_the_block_is_the_first_to_use(module, tmp_path):
+    code = f"""
+        lazy from {module} import AutoModelForCausalLM
         with sp.torch.lazy():
             model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
         print(sum(p.is_init for p in sp.from_torch(model) if p.name.endswith("proj.weight")))
         """
     assert jobs.passes([sys.executable, jobs.script(tmp_path, code), saved(build("llama"), tmp_path / "m")]) == "0\n"
+
+
+@pytest.mark.launches
+def test_a_lazy_import_of_transformers_need_not_be_installed(tmp_path):
+    code = """
+        import torch
+        lazy import transformers
+        with sp.torch.lazy():
+            model = torch.nn.Linear(2, 2)
+        print(len(sp.from_torch(model)))
+        """
+    # The import system then finds no such package.
+    hiding = """
+        from importlib.machinery import PathFinder
+        find = PathFinder.find_spec
+        PathFinder.find_spec = lambda name, *where: None if name == "transformers" else find(name, *where)"""
+    assert jobs.passes([sys.executable, jobs.script(tmp_path, hiding + code)]) == "2\n"
 
 
 def resized(model):
